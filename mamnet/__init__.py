@@ -1,0 +1,1 @@
+"""The paper's network (`mamnet.network`), its checkpoints, data sets, metrics and training."""

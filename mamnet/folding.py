@@ -1,0 +1,21 @@
+"""BatchNorm folded into the convolution before it."""
+
+import copy
+from typing import TypeVar
+
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def fold_batch_norm(module: Module) -> Module:
+    """A copy for inference. In torchvision's ResNet and in ours, each BatchNorm is declared after its convolution."""
+    folded = copy.deepcopy(module).eval()
+    for parent in list(folded.modules()):
+        children = list(parent.named_children())
+        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+                setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
+                setattr(parent, norm_name, nn.Identity())
+    return folded.requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Training: `recipe.Settings` says what to do, and `loop.train` does it."""

@@ -1,0 +1,78 @@
+"""`mam-train`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from runtime.command import command, progress_bar, say
+from runtime.errors import require
+
+from .recipe import Settings
+
+LINES_PER_RUN = 50
+
+
+@command
+def main(
+    out: Annotated[Path, Option(help="Folder for best.pth, the resumable state and TensorBoard's log.")],
+    images: Annotated[list[Path] | None, Option(metavar="DIR...", help="Sets of labelled still images.")] = None,
+    videos: Annotated[list[Path] | None, Option(metavar="DIR...", help="Sets of labelled videos.")] = None,
+    recipe: Annotated[Literal["paper", "quick"], Option(help="quick suits a frozen backbone on a CPU.")] = "paper",
+    backbone: Annotated[
+        Literal["resnet18", "resnet34", "resnet50", "resnet101"] | None, Option(help="[default: resnet101]")
+    ] = None,
+    backbone_file: Annotated[Path | None, Option(help="ImageNet weights, in place of the download.")] = None,
+    ckpt: Annotated[Path | None, Option(help="Fine-tune this checkpoint, or `starter`.")] = None,
+    freeze_backbone: Annotated[bool, Option("--freeze-backbone", help="Leave the ResNet as it is.")] = False,
+    stage: Annotated[int | None, Option(min=1, max=2, help="Only stage 1 (stills) or 2 (clips).")] = None,
+    size: Annotated[int, Option(help="Input size, a multiple of 32.")] = 288,
+    epochs: Annotated[float | None, Option(help="Epochs of each stage. [default: 16, then 12]")] = None,
+    batch: Annotated[int | None, Option(help="Stills or clips for each GPU. [default: 18, then 4]")] = None,
+    lr: Annotated[float | None, Option(help="Learning rate outside the ResNet. [default: 1e-4]")] = None,
+    minutes: Annotated[float | None, Option(help="Fit the whole schedule into this much time.")] = None,
+    holdout: Annotated[float, Option(help="Share of the videos kept for choosing best.pth.")] = 0.1,
+    seed: int = 0,
+) -> None:
+    """Train MMN-VSOD. Run the same command again to resume, or under torchrun for several GPUs."""
+    settings = Settings(
+        out=out, images=tuple(images or ()), videos=tuple(videos or ()), recipe=recipe, backbone=backbone,
+        backbone_file=backbone_file, ckpt=ckpt, freeze_backbone=freeze_backbone, stage=stage, size=size,
+        epochs=epochs, batch=batch, lr=lr, minutes=minutes, holdout=holdout, seed=seed,
+    )  # fmt: skip
+    require("py_sod_metrics")
+    from torch.utils.tensorboard import SummaryWriter
+
+    from .loop import Step, train
+
+    with ExitStack() as stack:
+        bar = stack.enter_context(progress_bar())
+        task = bar.add_task("Starting", total=1000, unit="‰/s")
+        writer: SummaryWriter | None = None
+        losses: list[float] = []
+        lines = 0
+
+        def report(step: Step) -> None:
+            nonlocal writer, lines
+            count = step.position.total_steps
+            writer = writer or stack.enter_context(SummaryWriter(str(out / "log"), purge_step=count))
+            figures = step.score.figures() if step.score else {}
+            for name, value in {"loss": step.loss, "lr": step.lr, **figures}.items():
+                writer.add_scalar(name, value, count)
+            losses.append(step.loss)
+            status = f"stage {step.position.stage + 1}, step {count}, loss {sum(losses) / len(losses):.3f}"
+            bar.update(task, completed=int(1000 * step.progress), description=status)
+            if figures or int(step.progress * LINES_PER_RUN) > lines:
+                scores = "".join(f", held-out {name} {value:.4f}" for name, value in figures.items())
+                say(f"{step.progress:4.0%} {status}, {step.position.total_frames} frames{scores}")
+                lines = int(step.progress * LINES_PER_RUN)
+                losses.clear()
+
+        best = train(settings, report, say)
+    if writer or best.exists():
+        say(f"Done: {best}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""What a training run does: its settings, and the stages of the two recipes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from runtime.errors import InputError
+from runtime.spec import check_size
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step takes `batch` windows of `frames` frames, and `replay` still images beside them."""
+
+    frames: int
+    batch: int
+    epochs: float
+    share: float  # Of a time budget.
+    replay: int = 0
+    scale: float = 1.0  # Of the input size.
+    stride: int = 1  # At 4 or 8 the decoder stops at that stride, under a cheap stand-in for the heads.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    stages: tuple[Stage, ...]
+    lr: float
+    quick: bool = False  # Muon, one linear decay over all stages, and zoom, rotation and colour changes.
+
+
+RECIPES = {
+    "paper": Recipe((Stage(frames=1, batch=18, epochs=16, share=0.5), Stage(frames=4, batch=4, epochs=12, share=0.5)), 1e-4),
+    # For a frozen backbone and little compute. What is salient is learnt cheaply at low resolution, edges last.
+    # Three frames are enough to show both edges of a clip and its middle.
+    "quick": Recipe(
+        (
+            Stage(frames=1, batch=16, epochs=3, share=0.30, scale=2 / 3, stride=8),
+            Stage(frames=3, batch=2, epochs=3, share=0.33, replay=10, scale=8 / 9, stride=8),
+            Stage(frames=3, batch=2, epochs=1.5, share=0.29, replay=6, stride=4),
+            Stage(frames=3, batch=2, epochs=0.5, share=0.08, replay=6),
+        ),
+        2e-3,
+        quick=True,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `mam-train`. None means the recipe's own value."""
+
+    out: Path
+    images: tuple[Path, ...] = ()
+    videos: tuple[Path, ...] = ()
+    recipe: str = "paper"
+    backbone: str | None = None
+    backbone_file: Path | None = None
+    ckpt: Path | None = None
+    freeze_backbone: bool = False
+    stage: int | None = None
+    size: int = 288
+    epochs: float | None = None
+    batch: int | None = None
+    lr: float | None = None
+    minutes: float | None = None
+    holdout: float = 0.1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_size(self.size, smallest=64)
+        if not self.images and not self.videos:
+            raise InputError("There is nothing to train on. Give --images, --videos or both.")
+        if self.recipe not in RECIPES:
+            raise InputError(f"There is no recipe {self.recipe!r}. Choose {' or '.join(RECIPES)}.")
+        if self.stage == 2 and not self.videos:
+            raise InputError("Stage 2 trains on clips. Give --videos.")
+        if not 0 <= self.holdout < 1:
+            raise InputError(f"--holdout is {self.holdout}. Give a share from 0 to below 1.")
+        for name in ("epochs", "batch", "lr", "minutes"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise InputError(f"--{name} is {value}. Give a number above zero.")
+
+    def stages(self) -> list[Stage]:
+        """The recipe's stages as these settings change them. Their shares add up to one."""
+        stages = list(RECIPES[self.recipe].stages)
+        if self.stage == 2:
+            stages = [stage for stage in stages if stage.frames > 1]
+        elif self.stage == 1 or not self.videos:
+            # A quick recipe's later stages also train the finest layers, so they stay, on stills.
+            stages = [
+                replace(stage, frames=1, batch=stage.batch * stage.frames + stage.replay, replay=0)
+                for stage in stages
+                if stage.frames == 1 or stage.replay
+            ]
+        total = sum(stage.share for stage in stages)
+        return [
+            replace(stage, epochs=self.epochs or stage.epochs, batch=self.batch or stage.batch, share=stage.share / total)
+            for stage in stages
+        ]
+
+    def size_of(self, stage: Stage) -> int:
+        return max(64, 32 * round(self.size * stage.scale / 32))

@@ -1,0 +1,62 @@
+"""`state.pt`: everything that a killed run needs to go on."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runtime.errors import InputError
+from runtime.files import atomic
+
+from .. import checkpoint
+from .recipe import Settings
+
+FORMAT = 1
+
+
+@dataclass
+class Position:
+    """How far the run is. `step`, `seconds` and `best` start anew with each stage."""
+
+    stage: int = 0
+    step: int = 0
+    seconds: float = 0.0
+    best: float = -1.0
+    total_steps: int = 0
+    total_frames: int = 0
+
+
+def _describe(settings: Settings) -> dict[str, str]:
+    """The settings that shape the run. The output folder may move, and the time budget may change."""
+
+    def text(value: object) -> str:
+        if isinstance(value, tuple):
+            return " ".join(map(text, value))
+        return str(value.resolve() if isinstance(value, Path) else value)
+
+    return {name: text(value) for name, value in asdict(settings).items() if name not in ("out", "minutes")}
+
+
+def save_state(settings: Settings, content: dict[str, Any]) -> None:
+    with atomic(settings.out / "state.pt") as draft:
+        torch.save({"format": FORMAT, "settings": _describe(settings), **content}, draft)
+
+
+def read_state(settings: Settings) -> dict[str, Any] | None:
+    """The state of the run in `settings.out`, or None if that is a new one."""
+    path = settings.out / "state.pt"
+    if not path.exists():
+        if (settings.out / "best.pth").exists():
+            raise InputError(f"{settings.out} holds a best.pth that a new run would replace. Choose another --out.")
+        return None
+    content = checkpoint.read_tensors(path)
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise InputError(f"{path} is not a training state of format {FORMAT}. Upgrade, or choose another --out.")
+    for name, value in _describe(settings).items():
+        if (earlier := content["settings"].get(name, value)) != value:
+            raise InputError(
+                f"{settings.out} holds a run with --{name.replace('_', '-')} {earlier}, not {value}. "
+                "Repeat its options to resume it, or choose another --out."
+            )
+    return content

@@ -1,0 +1,59 @@
+"""The errors that the toolkit raises on purpose. Each message is one line: the cause, then the fix."""
+
+import importlib
+from types import ModuleType
+
+
+class MamError(Exception):
+    """Base class. The commands print these without a traceback."""
+
+
+class InputError(MamError, ValueError):
+    """A file, array or option that cannot be used."""
+
+
+class BackendError(MamError, RuntimeError):
+    """A library or device that is missing or has failed."""
+
+
+class AccuracyError(MamError):
+    """A result that is not finite, or too far from its reference."""
+
+
+_EXTRAS = {
+    "onnxruntime": "cpu (or gpu)",
+    "cuda": "gpu (or rtx)",
+    "tensorrt": "gpu",
+    "tensorrt_rtx": "rtx",
+    "py_sod_metrics": "eval",
+    "tensorboard": "train",
+    "ray": "ray",
+    **dict.fromkeys(
+        ["torch", "torchvision", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub", "psutil"], "export"
+    ),
+}
+
+
+def missing_extra(error: ImportError) -> BackendError:
+    """Turn a failed import into advice on which extra to install."""
+    package = (error.name or "").partition(".")[0]
+    if not isinstance(error, ModuleNotFoundError) or package not in _EXTRAS:
+        return BackendError(f"A library cannot be loaded ({first_line(error)}). Reinstall it.")
+    extra = _EXTRAS[package]
+    return BackendError(
+        f"{package} is not installed. Install the {extra} extra: "
+        f'pip install ".[{extra.split()[0]}]" in the project\'s folder.'
+    )
+
+
+def require(module: str) -> ModuleType:
+    """Import a module that an extra provides."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(error) from error
+
+
+def first_line(error: BaseException | str) -> str:
+    """The start of another library's message, to quote inside one of ours."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
