@@ -51,7 +51,7 @@ class Normalise(nn.Module):
         self.register_buffer("offset", -mean / std, persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return frames.to(self.gain.dtype).permute(0, 3, 1, 2) * self.gain + self.offset
+        return frames.type_as(self.gain).permute(0, 3, 1, 2) * self.gain + self.offset
 
 
 class ResNet(nn.Module):
@@ -131,9 +131,12 @@ class FFS(nn.Module):
         self.conv_l = nn.Conv2d(low_channels, WIDTH, 3, padding=1)
         self.fc = nn.Linear(WIDTH, WIDTH)
 
+    def gate(self, low: Tensor, high: Tensor) -> Tensor:
+        return self.conv_h(high) * self.conv_l(low)
+
     def forward(self, low: Tensor, high: Tensor) -> Tensor:
         """(N, C, h, w) and (N, 64, h, w) -> (N, 64, h, w)."""
-        spatial = self.conv_h(high) * self.conv_l(low)
+        spatial = self.gate(low, high)
         return spatial * (1 + self.fc(spatial.mean((2, 3))))[:, :, None, None]
 
 

@@ -61,7 +61,7 @@ class Objective(nn.Module):
             return resize(_draft(head, maps), (self.size, self.size))
         first, *rest = head.units
         assert isinstance(first, Unit)
-        x = F.relu(first.bn(self.resize_conv(maps, ResizeConv.taps(first.conv.weight, len(pyramids)))))
+        x = F.relu(first.bn(self.resize_conv(maps, ResizeConv.taps(first.conv.weight)).permute(0, 3, 1, 2)))
         return head.out(nn.Sequential(*rest)(x))
 
 

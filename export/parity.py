@@ -1,0 +1,61 @@
+"""How far an engine's maps are from a reference, and how far they may be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime import AccuracyError, Engine
+from runtime.spec import Spec
+
+from .probes import scene
+
+Maps = Mapping[str, np.ndarray]
+
+FP32_MAX = 1e-3
+FP16_MEAN = 1e-3
+FP16_BORDER = 5e-3
+
+
+@dataclass(frozen=True)
+class Error:
+    """Absolute differences. `border` is the mean over the outermost pixels, where resizing goes wrong first."""
+
+    mean: float
+    max: float
+    border: float
+
+    def __str__(self) -> str:
+        return f"mean error {self.mean:.1e}, largest {self.max:.1e}"
+
+    def within(self, spec: Spec) -> bool:
+        if not spec.exact:
+            # The gate judged it on footage. On the probe clip it must stay near what was measured then.
+            return self.mean <= 2 * spec.drift + FP16_BORDER
+        if spec.precision == "fp16":
+            return self.mean <= FP16_MEAN and self.border <= FP16_BORDER
+        return self.max <= FP32_MAX
+
+
+def maps_of(engine: Engine, clips: np.ndarray) -> dict[str, np.ndarray]:
+    return {"saliency": engine(clips), **({"motion": engine.motion(clips)} if engine.spec.motion else {})}
+
+
+def compare(maps: Maps, reference: Maps) -> Error:
+    """The worst of the outputs."""
+    gaps = [np.abs(maps[name] - reference[name]) for name in maps]
+    borders = [(gap[..., [0, -1], :].mean() + gap[..., [0, -1]].mean()) / 2 for gap in gaps]
+    return Error(float(np.max([gap.mean() for gap in gaps])), float(np.max([gap.max() for gap in gaps])), float(np.max(borders)))
+
+
+def check(engine: Engine, clips: np.ndarray, reference: Maps, name: str) -> Error:
+    error = compare(maps_of(engine, clips), reference)
+    if not error.within(engine.spec):
+        advice = "Export in FP32 instead." if engine.spec.precision != "fp32" else "Check the checkpoint and the libraries."
+        raise AccuracyError(f"{name} is too far from its reference ({error}), so nothing was written. {advice}")
+    return error
+
+
+def probe_batch(spec: Spec) -> np.ndarray:
+    """Two clips where the engine takes a batch, so that a mix-up between clips shows."""
+    return np.stack([scene(spec.size, seed) for seed in range(min(spec.max_batch, 2))])

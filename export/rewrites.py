@@ -1,0 +1,64 @@
+"""Parts of the network in a form that gives the same result with less work. They take modules with folded BatchNorm."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from mamnet.network import WIDTH, DecoderStage, Head, resize
+from mamnet.resize_conv import ResizeConv
+
+
+def stack_convs(convs: Sequence[nn.Conv2d]) -> nn.Conv2d:
+    """Convolutions of one input, as a single convolution."""
+    weight = torch.cat([conv.weight for conv in convs])
+    outputs, inputs, kernel, _ = weight.shape
+    stacked = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, device="meta")
+    stacked.weight = nn.Parameter(weight)
+    stacked.bias = nn.Parameter(torch.cat([conv.get_parameter("bias") for conv in convs]))
+    return stacked
+
+
+class PairedStage(nn.Module):
+    """A `DecoderStage` whose two FFS blocks share their small operations, each of which costs a GPU a launch."""
+
+    def __init__(self, stage: DecoderStage) -> None:
+        super().__init__()
+        self.stage = stage
+        fuses = (stage.fuse_query, stage.fuse_memory)
+        self.gain = nn.Linear(2 * WIDTH, 2 * WIDTH, device="meta")
+        self.gain.weight = nn.Parameter(torch.block_diag(*(fuse.fc.weight for fuse in fuses)))
+        self.gain.bias = nn.Parameter(torch.cat([fuse.fc.bias for fuse in fuses]) + 1)
+
+    def forward(self, d: Tensor, m: Tensor, own: Tensor, around: Tensor) -> tuple[Tensor, Tensor]:
+        stage = self.stage
+        h, m = stage.spatial(resize(d, own.shape[2:])), stage.temporal(resize(m, own.shape[2:]))
+        spatial = torch.cat([stage.fuse_query.gate(own, h), stage.fuse_memory.gate(around, m)], 1)
+        fused = spatial * self.gain(spatial.mean((2, 3)))[:, :, None, None]
+        return stage.merge(torch.cat([h, fused], 1)), m
+
+
+class MixedHead(nn.Module):
+    """A `Head` that mixes channels before it resizes. Three levels (N, ., h, h) -> logits (N, S, S)."""
+
+    def __init__(self, head: Head, size: int) -> None:
+        super().__init__()
+        first, *rest = head.units
+        self.taps = nn.ParameterList(tap.contiguous() for tap in ResizeConv.taps(first.get_parameter("conv.weight")))
+        self.bias = first.get_parameter("conv.bias")
+        self.resize_conv = ResizeConv(size)
+        self.rest = nn.Sequential(*rest)
+        self.out_taps = nn.Parameter(head.out.weight[0].flatten(1).T.contiguous())
+        self.out_bias = head.out.bias
+
+    def forward(self, maps: Sequence[Tensor]) -> Tensor:
+        x = F.relu(self.resize_conv(maps, list(self.taps), self.bias))
+        if self.rest:
+            x = self.rest(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        # Kernels pad a single output channel to eight or more. The nine taps as channels waste far less.
+        size = self.resize_conv.size
+        taps = self.out_taps @ x.reshape(-1, size * size, x.shape[3]).transpose(1, 2)
+        taps = F.pad(taps.reshape(-1, 3, 3, size, size), (1, 1, 1, 1))
+        rows = sum(taps[:, dy : dy + 1, :, dy : dy + size] for dy in range(1, 3)) + taps[:, :1, :, :size]
+        return sum((rows[:, :, dx : dx + 1, :, dx : dx + size] for dx in range(3)), self.out_bias).reshape(-1, size, size)

@@ -1,0 +1,68 @@
+"""From a PyTorch module to a PyTorch program or an ONNX graph."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+
+from runtime.spec import Spec, TensorSpec
+
+OPSET = 20  # The newest that TensorRT 10.3 reads.
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, which users can do nothing about."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(earlier)
+
+
+def to_program(module: nn.Module, inputs: Mapping[str, TensorSpec]) -> torch.export.ExportedProgram:
+    """The batch axis is free if the inputs allow more than one."""
+    examples = tuple(torch.zeros(t.at(min(t.shape[0], 2)), dtype=getattr(torch, t.dtype)) for t in inputs.values())
+    axes: Any = tuple({0: torch.export.Dim.DYNAMIC} if t.shape[0] > 1 else None for t in inputs.values())
+    with _quiet():
+        program = torch.export.export(module, examples, dynamic_shapes=axes)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    return program
+
+
+def to_onnx(module: nn.Module, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> onnx.ModelProto:
+    """In FP32. Each convolution is named after its module, such as `encoder.resnet.layer1.0.conv1`."""
+    with _quiet():
+        exported = torch.onnx.export(
+            to_program(module, inputs), input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False
+        )
+    assert exported is not None
+    model = exported.model_proto
+    graph, taken = model.graph, set()
+    for node in graph.node:
+        if node.op_type == "Conv" and node.input[1] not in taken:
+            taken.add(node.input[1])
+            node.name = node.input[1].removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        del part.metadata_props[:]
+    if symbol := graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            for axis in value.type.tensor_type.shape.dim:
+                if axis.dim_param:
+                    axis.dim_param = axis.dim_param.replace(symbol, "batch")
+    return model
+
+
+def describe(model: onnx.ModelProto, spec: Spec) -> bytes:
+    """The file's content, with the description that makes it an engine."""
+    onnx.helper.set_model_props(model, {"mam_vsod": spec.dumps()})
+    return model.SerializeToString()

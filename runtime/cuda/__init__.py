@@ -1,0 +1,1 @@
+"""CUDA plumbing on NVIDIA's driver bindings. Nothing here knows which library runs the network."""

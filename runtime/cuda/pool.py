@@ -1,0 +1,64 @@
+"""Memory, streams, events and graphs that are freed together."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ..spec import TensorSpec
+from .driver import Device, bindings, call
+
+
+def byte_size(tensor: TensorSpec) -> int:
+    return math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+
+
+class Pool(ExitStack):
+    """Use and close it with the device current. Addresses and streams are plain integers."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+
+    def _own(self, handle: Any, destroy: str) -> Any:
+        self.callback(call, destroy, handle)
+        return handle
+
+    def memory(self, size: int) -> int:
+        return int(self._own(call("cuMemAlloc", max(size, 1)), "cuMemFree"))
+
+    def pinned(self, tensor: TensorSpec) -> np.ndarray:
+        address = int(self._own(call("cuMemHostAlloc", byte_size(tensor), 0), "cuMemFreeHost"))
+        content = (ctypes.c_byte * byte_size(tensor)).from_address(address)
+        return np.frombuffer(content, tensor.dtype).reshape(tensor.shape)
+
+    def stream(self) -> int:
+        flags = int(bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return int(self._own(call("cuStreamCreate", flags), "cuStreamDestroy"))
+
+    def event(self, timed: bool = False) -> Any:
+        flags = 0 if timed else int(bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        return self._own(call("cuEventCreate", flags), "cuEventDestroy")
+
+    def graph(self, stream: int, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` puts on `stream`, and return a function that replays it with one launch."""
+        # Libraries set themselves up on their first run, which cannot be recorded.
+        enqueue()
+        call("cuStreamSynchronize", stream)
+        # Relaxed, so that other threads and the garbage collector may allocate and free meanwhile.
+        call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            enqueue()
+        finally:
+            graph = self._own(call("cuStreamEndCapture", stream), "cuGraphDestroy")
+        runnable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
+        return lambda: call("cuGraphLaunch", runnable, stream)
+
+
+def hand_over(event: Any, source: int, target: int) -> None:
+    """Make what follows on the stream `target` wait for what is on `source` now."""
+    call("cuEventRecord", event, source)
+    call("cuStreamWaitEvent", target, event, 0)
