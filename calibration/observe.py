@@ -22,10 +22,16 @@ def _reduction(kind: str, tensor: str, output: str) -> list[onnx.NodeProto]:
     if kind == "sample":
         return [
             helper.make_node("Reshape", [tensor, "observe.flat"], [f"{output}.flat"]),
-            helper.make_node("Slice", [f"{output}.flat", "observe.start", "observe.end", "observe.start", "observe.step"], [output]),
+            helper.make_node(
+                "Slice", [f"{output}.flat", "observe.start", "observe.end", "observe.start", "observe.step"], [output]
+            ),
         ]
-    operator = {"low": "ReduceMin", "high": "ReduceMax", "channel_mean": "ReduceMean", "channel_high": "ReduceMax"}[kind]
-    return [helper.make_node(operator, [tensor, "observe.planes"] if "channel" in kind else [tensor], [output], keepdims=0)]
+    operator = {"low": "ReduceMin", "high": "ReduceMax", "channel_mean": "ReduceMean", "channel_high": "ReduceMax"}[
+        kind
+    ]
+    return [
+        helper.make_node(operator, [tensor, "observe.planes"] if "channel" in kind else [tensor], [output], keepdims=0)
+    ]
 
 
 def float_tensors(model: onnx.ModelProto) -> list[str]:

@@ -10,29 +10,37 @@ from runtime.command import command, say
 from .options import Options
 
 Targets = Annotated[
-    list[str] | None, Option("--target", metavar="SM...", help="GPUs for a TensorRT-RTX plan, such as sm89, or current.")
+    list[str] | None,
+    Option("--target", metavar="SM...", help="GPUs for a TensorRT-RTX plan, such as sm89, or current."),
 ]
 
 
 @command
 def export_main(
-    ckpt: Annotated[Path | None, Option(help="A .pth, .pt or .safetensors file. [default: the starter weights]")] = None,
+    ckpt: Annotated[
+        Path | None, Option(help="A .pth, .pt or .safetensors file. [default: the starter weights]")
+    ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Compute in FP16 on a GPU.")] = False,
     int8: Annotated[bool, Option("--int8", help="Compute in INT8. Needs --calib.")] = False,
-    share_deep: Annotated[int, Option(metavar="2|4", help="Run deep layers on one frame in 2 or 4. Needs --calib.")] = 1,
+    share_deep: Annotated[
+        int, Option(metavar="2|4", help="Run deep layers on one frame in 2 or 4. Needs --calib.")
+    ] = 1,
     calib: Annotated[list[Path] | None, Option(metavar="PATH...", help="Videos, frame folders or a data set.")] = None,
-    ranges: Annotated[Literal["percentile", "minmax", "entropy"], Option(help="How INT8 ranges are chosen.")] = "percentile",
+    ranges: Annotated[
+        Literal["percentile", "minmax", "entropy"], Option(help="How INT8 ranges are chosen.")
+    ] = "percentile",
     tolerance: Annotated[float | None, Option(help="The accuracy gate's limit. 1 accepts anything.")] = None,
     stream: Annotated[bool, Option("--stream", help="An engine that takes one frame at a time.")] = False,
     motion: Annotated[bool, Option("--motion", help="Include the motion head.")] = False,
     max_batch: Annotated[int, Option(help="Clips that run at once.")] = 1,
     size: Annotated[int, Option(help="The network's input size, a multiple of 32.")] = 288,
     backend: Annotated[
-        Literal["auto", "tensorrt", "onnx", "torch"], Option(help="auto writes ONNX, and a plan if TensorRT works here.")
+        Literal["auto", "tensorrt", "onnx", "torch"],
+        Option(help="auto writes ONNX, and a plan if TensorRT works here."),
     ] = "auto",
     target: Targets = None,
     backbone_file: Annotated[Path | None, Option(help="The starter's ResNet-50, in place of the download.")] = None,
-    out: Annotated[Path, Option(help="Folder for model.onnx, model.plan and model.json.")] = Path("."),
+    out: Annotated[Path, Option(help="Folder for model.onnx, model.plan and model.json.")] = Path(),
 ) -> None:
     """Turn a checkpoint into checked ONNX and TensorRT engines."""
     options = Options(

@@ -59,7 +59,11 @@ class ClipNetwork(Deployed):
         super().__init__(network, size, motion)
         self.sharing = SHARING.get(share_deep)
         before, after = neighbours(CLIP_FRAMES)
-        orders = {"before": before, "after": after, "pairs": [t + step for t in range(CLIP_FRAMES - 1) for step in (0, 1)]}
+        orders = {
+            "before": before,
+            "after": after,
+            "pairs": [t + step for t in range(CLIP_FRAMES - 1) for step in (0, 1)],
+        }
         if self.sharing:
             orders["shared"] = self.sharing[1]
         for name, order in orders.items():
@@ -79,7 +83,8 @@ class ClipNetwork(Deployed):
             deep = self.deep(res3)
         *own, query, memory = shallow + deep
         before, after = (
-            Features([self.take(level, side) for level in own[:3]], self.take(memory, side)) for side in ("before", "after")
+            Features([self.take(level, side) for level in own[:3]], self.take(memory, side))
+            for side in ("before", "after")
         )
         pyramid = self.net.decode(own, query, before, after)
         logits = [self.saliency_head(pyramid).reshape(-1, CLIP_FRAMES, size, size)]
@@ -117,3 +122,7 @@ class StreamNetwork(Deployed):
             new += pyramid
         state = torch.cat([part.reshape(1, -1) for part in new], 1).float()
         return *self.finish([x.reshape(1, 1, self.size, self.size) for x in logits]), state
+
+
+def deploy(network: MMN, size: int, motion: bool = False, stream: bool = False, share_deep: int = 1) -> Deployed:
+    return StreamNetwork(network, size, motion) if stream else ClipNetwork(network, size, motion, share_deep)

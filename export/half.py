@@ -48,10 +48,14 @@ def to_half(model: onnx.ModelProto, keep: list[str]) -> onnx.ModelProto:
         if name not in floats:
             kind = types.get(name, kind)
         if (name, kind) not in copies:
-            copies[name, kind] = copy = name if types.get(name, kind) == kind else f"{name}.{'fp16' if kind == HALF else 'fp32'}"
+            copies[name, kind] = copy = (
+                name if types.get(name, kind) == kind else f"{name}.{'fp16' if kind == HALF else 'fp32'}"
+            )
             if name in constants:
                 array = numpy_helper.to_array(constants[name])
-                graph.initializer.append(numpy_helper.from_array(array.astype(np.float16) if copy != name else array, copy))
+                graph.initializer.append(
+                    numpy_helper.from_array(array.astype(np.float16) if copy != name else array, copy)
+                )
             elif copy != name:
                 graph.node.append(helper.make_node("Cast", [name], [copy], name=copy, to=kind))
         return copies[name, kind]
@@ -61,7 +65,9 @@ def to_half(model: onnx.ModelProto, keep: list[str]) -> onnx.ModelProto:
         node.CopyFrom(original)
         kind = FLOAT if node.name in in_fp32 else HALF
         # Resize's scales are FP32 whatever it resizes.
-        node.input[:] = [converted(name, FLOAT if node.op_type == "Resize" and i else kind) for i, name in enumerate(node.input)]
+        node.input[:] = [
+            converted(name, FLOAT if node.op_type == "Resize" and i else kind) for i, name in enumerate(node.input)
+        ]
         for attribute in node.attribute:
             if attribute.name == "to" and attribute.i == FLOAT:
                 attribute.i = kind
@@ -86,7 +92,9 @@ def simulate(model: onnx.ModelProto) -> bytes:
     result = onnx.ModelProto()
     result.CopyFrom(model)
     halves = {value.name for value in model.graph.value_info if value.type.tensor_type.elem_type == HALF}
-    halves |= {node.output[0] for node in model.graph.node if any(a.name == "to" and a.i == HALF for a in node.attribute)}
+    halves |= {
+        node.output[0] for node in model.graph.node if any(a.name == "to" and a.i == HALF for a in node.attribute)
+    }
     widen(result)
     nodes = list(result.graph.node)
     del result.graph.node[:]

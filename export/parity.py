@@ -45,13 +45,17 @@ def compare(maps: Maps, reference: Maps) -> Error:
     """The worst of the outputs."""
     gaps = [np.abs(maps[name] - reference[name]) for name in maps]
     borders = [(gap[..., [0, -1], :].mean() + gap[..., [0, -1]].mean()) / 2 for gap in gaps]
-    return Error(float(np.max([gap.mean() for gap in gaps])), float(np.max([gap.max() for gap in gaps])), float(np.max(borders)))
+    return Error(
+        float(np.max([gap.mean() for gap in gaps])), float(np.max([gap.max() for gap in gaps])), float(np.max(borders))
+    )
 
 
 def check(engine: Engine, clips: np.ndarray, reference: Maps, name: str) -> Error:
     error = compare(maps_of(engine, clips), reference)
     if not error.within(engine.spec):
-        advice = "Export in FP32 instead." if engine.spec.precision != "fp32" else "Check the checkpoint and the libraries."
+        advice = (
+            "Export in FP32 instead." if engine.spec.precision != "fp32" else "Check the checkpoint and the libraries."
+        )
         raise AccuracyError(f"{name} is too far from its reference ({error}), so nothing was written. {advice}")
     return error
 

@@ -13,6 +13,7 @@ from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec
 
 _WIDEST_FIRST = ("fp32", "fp16", "int8")
+_CONVOLUTION = re.compile(r"LayerType: (correlation|(gemm|runtime_fusion).*gemm_from_conv1x1)")
 _LOGGED_TYPES = {"Float": "fp32", "Half": "fp16", "Int8": "int8"}
 
 
@@ -41,19 +42,25 @@ def find_builder(targets: Sequence[str] = ()) -> Library:
     except ImportError as error:
         raise missing_extra(error) from error
     except (TypeError, OSError) as error:  # A builder that cannot start is a TypeError.
-        raise BackendError(f"{name} does not start ({first_line(error)}). Check the NVIDIA driver's version.") from error
+        raise BackendError(
+            f"{name} does not start ({first_line(error)}). Check the NVIDIA driver's version."
+        ) from error
     _capabilities(found, targets)
     return found
 
 
 def _capabilities(builder: Library, targets: Sequence[str]) -> list[Any]:
-    known = {name.lower(): value for name, value in builder.trt.ComputeCapability.__members__.items()} if targets else {}
+    known = (
+        {name.lower(): value for name, value in builder.trt.ComputeCapability.__members__.items()} if targets else {}
+    )
     known.pop("none", None)
     chosen = list(dict.fromkeys(target.lower().replace("_", "") for target in targets))
     if unknown := [target for target in chosen if target not in known]:
         raise InputError(f"TensorRT-RTX has no target {unknown[0]}. Choose from {', '.join(known)}.")
     if "current" in chosen and (len(chosen) > 1 or not has_gpu()):
-        raise InputError("The target current needs a GPU here, and no other target. Name the GPU instead, such as sm89.")
+        raise InputError(
+            "The target current needs a GPU here, and no other target. Name the GPU instead, such as sm89."
+        )
     return [known[target] for target in chosen]
 
 
@@ -70,9 +77,11 @@ def build_plan(builder: Library, graph: bytes, spec: Spec, targets: Sequence[str
         parser = trt.OnnxParser(network, builder.logger)
         if not parser.parse(graph):
             reason = first_line(str(parser.get_error(0))) if parser.num_errors else log.failure()
-            raise BackendError(f"{builder.version} cannot read the graph ({reason}). Export it again, or upgrade TensorRT.")
+            raise BackendError(
+                f"{builder.version} cannot read the graph ({reason}). Export it again, or upgrade TensorRT."
+            )
         network.name = spec.dumps()
-        config = _configure(builder, factory, spec, targets)
+        config = _configure(builder, factory, spec, targets, network.get_input(0).shape[0] < 0)
         timings = config.create_timing_cache(builder.read_cache("timings"))
         if timings is None or not config.set_timing_cache(timings, False):  # Damaged, or from another GPU.
             config.set_timing_cache(timings := config.create_timing_cache(b""), False)
@@ -81,12 +90,12 @@ def build_plan(builder: Library, graph: bytes, spec: Spec, targets: Sequence[str
             raise BackendError(f"{builder.version} cannot build the plan ({log.failure()}). Try a smaller --max-batch.")
         builder.write_cache("timings", timings.serialize())
     layers = [line for line in log.lines if "LayerType:" in line] if builder.rtx else []
-    built = Counter(_logged_type(line) for line in layers if "LayerType: correlation" in line)
+    built = Counter(_logged_type(line) for line in layers if _CONVOLUTION.search(line))
     _check_types(_asked_types(trt, network), built, log)
     return Plan(bytes(content), spec, len(layers) or None, dict(built), log.lines)
 
 
-def _configure(builder: Library, factory: Any, spec: Spec, targets: Sequence[str]) -> Any:
+def _configure(builder: Library, factory: Any, spec: Spec, targets: Sequence[str], free_batch: bool) -> Any:
     trt, config = builder.trt, factory.create_builder_config()
     if spec.precision == "fp32":
         config.clear_flag(trt.BuilderFlag.TF32)  # It keeps only ten bits of each value.
@@ -96,7 +105,7 @@ def _configure(builder: Library, factory: Any, spec: Spec, targets: Sequence[str
         config.num_compute_capabilities = len(capabilities)
         if not all(config.set_compute_capability(value, index) for index, value in enumerate(capabilities)):
             raise InputError(f"TensorRT-RTX refuses the targets {' '.join(targets)}. Choose others.")
-    if spec.max_batch > 1:
+    if free_batch:
         profile = factory.create_optimization_profile()
         for name, tensor in spec.inputs.items():
             profile.set_shape(name, tensor.at(1), tensor.shape, tensor.shape)

@@ -45,7 +45,9 @@ class MixedHead(nn.Module):
     def __init__(self, head: Head, size: int) -> None:
         super().__init__()
         first, *rest = head.units
-        self.taps = nn.ParameterList(tap.contiguous() for tap in ResizeConv.taps(first.get_parameter("conv.weight")))
+        self.taps = nn.ParameterList(
+            tap.contiguous().clone() for tap in ResizeConv.taps(first.get_parameter("conv.weight"))
+        )
         self.bias = first.get_parameter("conv.bias")
         self.resize_conv = ResizeConv(size)
         self.rest = nn.Sequential(*rest)
@@ -61,4 +63,6 @@ class MixedHead(nn.Module):
         taps = self.out_taps @ x.reshape(-1, size * size, x.shape[3]).transpose(1, 2)
         taps = F.pad(taps.reshape(-1, 3, 3, size, size), (1, 1, 1, 1))
         rows = sum(taps[:, dy : dy + 1, :, dy : dy + size] for dy in range(1, 3)) + taps[:, :1, :, :size]
-        return sum((rows[:, :, dx : dx + 1, :, dx : dx + size] for dx in range(3)), self.out_bias).reshape(-1, size, size)
+        return sum((rows[:, :, dx : dx + 1, :, dx : dx + size] for dx in range(3)), self.out_bias).reshape(
+            -1, size, size
+        )

@@ -16,7 +16,7 @@ OPSET = 20  # The newest that TensorRT 10.3 reads.
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns of its own internals, which users can do nothing about."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
@@ -28,22 +28,31 @@ def _quiet() -> Iterator[None]:
         logging.disable(earlier)
 
 
-def to_program(module: nn.Module, inputs: Mapping[str, TensorSpec]) -> torch.export.ExportedProgram:
-    """The batch axis is free if the inputs allow more than one."""
-    examples = tuple(torch.zeros(t.at(min(t.shape[0], 2)), dtype=getattr(torch, t.dtype)) for t in inputs.values())
-    axes: Any = tuple({0: torch.export.Dim.DYNAMIC} if t.shape[0] > 1 else None for t in inputs.values())
-    with _quiet():
+def to_program(
+    module: nn.Module, inputs: Mapping[str, TensorSpec], free_batch: bool = True
+) -> torch.export.ExportedProgram:
+    """With `free_batch`, the batch axis is free if the inputs allow more than one."""
+    free = free_batch and all(tensor.shape[0] > 1 for tensor in inputs.values())
+    examples = tuple(torch.zeros(t.at(2) if free else t.shape, dtype=getattr(torch, t.dtype)) for t in inputs.values())
+    axes: Any = [{0: torch.export.Dim.DYNAMIC}] * len(inputs) if free else None
+    with quiet():
         program = torch.export.export(module, examples, dynamic_shapes=axes)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     return program
 
 
-def to_onnx(module: nn.Module, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> onnx.ModelProto:
+def to_onnx(
+    module: nn.Module, inputs: Mapping[str, TensorSpec], outputs: Sequence[str], free_batch: bool = True
+) -> onnx.ModelProto:
     """In FP32. Each convolution is named after its module, such as `encoder.resnet.layer1.0.conv1`."""
-    with _quiet():
+    with quiet():
         exported = torch.onnx.export(
-            to_program(module, inputs), input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False
+            to_program(module, inputs, free_batch),
+            input_names=list(inputs),
+            output_names=outputs,
+            opset_version=OPSET,
+            verbose=False,
         )
     assert exported is not None
     model = exported.model_proto

@@ -1,5 +1,6 @@
 """Checkpoints in the authors' layout. Their key names appear only here."""
 
+import hashlib
 import pickle
 import re
 import warnings
@@ -59,10 +60,20 @@ def state_of(network: MMN) -> State:
     return {_authors_key(key): value.cpu().contiguous() for key, value in network.state_dict().items()}
 
 
+def digest(state: State) -> str:
+    """Identifies the weights, whatever file they came in."""
+    result = hashlib.sha256()
+    for key in sorted(key for key in state if state[key].is_floating_point()):
+        result.update(state[key].float().numpy().tobytes())
+    return result.hexdigest()
+
+
 def save(network: MMN, path: StrPath, motion: bool = True) -> None:
     """Write a bare state dict, which the authors' test script reads too, with or without the motion head."""
     with atomic(Path(path)) as draft:
-        torch.save({key: value for key, value in state_of(network).items() if motion or not key.startswith("motion.")}, draft)
+        torch.save(
+            {key: value for key, value in state_of(network).items() if motion or not key.startswith("motion.")}, draft
+        )
 
 
 def load(path: StrPath) -> MMN:

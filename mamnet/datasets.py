@@ -52,6 +52,12 @@ def find_videos(root: Path, split: str) -> list[Video]:
     return videos
 
 
+def holds_data_set(root: Path) -> bool:
+    if not root.is_dir():
+        return False
+    return (root / "JPEGImages").is_dir() or any(path.is_dir() and _pair(path) for path in (root, *visible(root)))
+
+
 def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
     return [path for path in visible(folder) if pattern.search(path.name) and path.is_dir()]
 
@@ -99,7 +105,9 @@ def _davis(root: Path, split: str) -> list[Video]:
     # A line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since 2017, a video's name.
     lines = listing.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     names = dict.fromkeys(
-        found[1] if (found := re.search(r"480p[/\\]([^/\\]+)", line)) else line.strip() for line in lines if line.strip()
+        found[1] if (found := re.search(r"480p[/\\]([^/\\]+)", line)) else line.strip()
+        for line in lines
+        if line.strip()
     )
     return [_video(name, root / "JPEGImages/480p" / name, root / "Annotations/480p" / name) for name in names]
 

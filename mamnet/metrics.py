@@ -32,11 +32,20 @@ def to_grey(saliency: np.ndarray) -> np.ndarray:
     return (saliency * 255).astype(np.uint8)
 
 
+def _prepare(prediction: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    prediction = resize(prediction, *label.shape)
+    grey = prediction if prediction.dtype == np.uint8 else to_grey(prediction)
+    return require("py_sod_metrics").utils.prepare_data(grey, label)
+
+
+def s_measure(prediction: np.ndarray, label: np.ndarray) -> float:
+    return float(require("py_sod_metrics").Smeasure().cal_sm(*_prepare(prediction, label)))
+
+
 def score_frame(prediction: np.ndarray, label: np.ndarray) -> Score:
     """Score a float map in [0, 1], or a uint8 one, against a uint8 label. It is resized to the label."""
     sod = require("py_sod_metrics")
-    prediction = resize(prediction, *label.shape)
-    scaled, truth = sod.utils.prepare_data(prediction if prediction.dtype == np.uint8 else to_grey(prediction), label)
+    scaled, truth = _prepare(prediction, label)
     f_measure = sod.FmeasureV2({"f": sod.FmeasureHandler(with_dynamic=True, with_adaptive=False, beta=0.3)})
     f_measure.step(scaled, truth, normalize=False)
     return Score(

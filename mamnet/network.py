@@ -173,7 +173,9 @@ class Head(nn.Module):
 
     def __init__(self, *channels: int) -> None:
         super().__init__()
-        self.units = nn.ModuleList(Unit(inputs, outputs, 3) for inputs, outputs in zip(channels, channels[1:], strict=False))
+        self.units = nn.ModuleList(
+            Unit(inputs, outputs, 3) for inputs, outputs in zip(channels, channels[1:], strict=False)
+        )
         self.out = nn.Conv2d(channels[-1], 1, 3, padding=1)
 
     def forward(self, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:

@@ -1,6 +1,5 @@
 """Public ImageNet backbones, and the starter weights that sit on one of them."""
 
-import hashlib
 import logging
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def load_network(ckpt: Path | None, backbone_file: Path | None = None) -> MMN:
             raise InputError(f"{ckpt} has its own backbone. Leave --backbone-file out.")
         return checkpoint.load(ckpt)
     backbone = _imagenet_state("resnet50", backbone_file)
-    if _digest(backbone) != _DIGEST:
+    if checkpoint.digest(backbone) != _DIGEST:
         raise InputError(
             f"{backbone_file or 'The downloaded file'} is not the ResNet-50 that the starter weights were trained on. "
             f"Give {_FILE} of {_REPOSITORY} as --backbone-file."
@@ -39,7 +38,7 @@ def load_network(ckpt: Path | None, backbone_file: Path | None = None) -> MMN:
 def save_starter(network: MMN, path: Path = STARTER_FILE) -> None:
     """Store all but the frozen backbone, in FP16."""
     state, backbone = checkpoint.state_of(network), _imagenet_state("resnet50", None)
-    if network.backbone != "resnet50" or _digest({key: state[key] for key in backbone}) != _DIGEST:
+    if network.backbone != "resnet50" or checkpoint.digest({key: state[key] for key in backbone}) != _DIGEST:
         raise InputError("The starter's backbone must be unchanged. Train with --backbone resnet50 --freeze-backbone.")
     ours = {key: value.half() for key, value in state.items() if key not in backbone and value.is_floating_point()}
     checkpoint.from_state(backbone | ours, "The network in FP16")
@@ -75,10 +74,3 @@ def _download(backbone: str) -> State:
             f"Cannot download the ImageNet {backbone} ({first_line(error).partition('. ')[0]}). "
             f"Fetch {url} elsewhere, and give it as --backbone-file."
         ) from error
-
-
-def _digest(state: State) -> str:
-    digest = hashlib.sha256()
-    for key in sorted(state):
-        digest.update(state[key].float().numpy().tobytes())
-    return digest.hexdigest()

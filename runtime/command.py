@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.core import TyperCommand
 
-from .errors import MamError, missing_extra
+from .errors import MamError, describe
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -53,18 +53,10 @@ def command(function: Callable[..., None]) -> typer.Typer:
             signal.signal(signal.SIGTERM, previous)
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})(guarded)
+    app.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})(
+        guarded
+    )
     return app
-
-
-def describe(error: BaseException) -> str:
-    """One line for the user."""
-    if isinstance(error, ImportError):
-        return str(missing_extra(error))
-    if isinstance(error, OSError) and error.strerror:
-        where = f"{error.filename}: " if error.filename else ""
-        return f"{where}{error.strerror}. Check the path, its permissions and the free space."
-    return " ".join(str(error).splitlines())
 
 
 def say(message: str) -> None:

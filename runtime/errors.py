@@ -57,3 +57,13 @@ def require(module: str) -> ModuleType:
 def first_line(error: BaseException | str) -> str:
     """The start of another library's message, to quote inside one of ours."""
     return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """One line for the user."""
+    if isinstance(error, ImportError):
+        return str(missing_extra(error))
+    if isinstance(error, OSError) and error.strerror:
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{error.strerror}. Check the path, its permissions and the free space."
+    return " ".join(str(error).splitlines())

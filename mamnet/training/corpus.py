@@ -47,7 +47,9 @@ def load_corpus(settings: Settings) -> Corpus:
     # Whole videos are held out, because neighbouring frames are nearly the same picture.
     source = videos if int(len(videos) * settings.holdout) else stills
     count = min(int(len(source) * settings.holdout), MOST_STILLS_HELD_OUT)
-    held_out = [source[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(source))[:count])]
+    held_out = [
+        source[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(source))[:count])
+    ]
     held = {frame for video in held_out for frame in video.frames}
     stills, videos = ([video for video in group if video.frames[0] not in held] for group in (stills, videos))
     return Corpus(stills, videos, held_out, area)

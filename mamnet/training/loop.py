@@ -132,7 +132,9 @@ class _Run:
             self.on_step(Step(position, earlier + stage.share * progress(), loss, lr, score))
             if progress() == 1:
                 break
-        self.position = Position(position.stage + 1, total_steps=position.total_steps, total_frames=position.total_frames)
+        self.position = Position(
+            position.stage + 1, total_steps=position.total_steps, total_frames=position.total_frames
+        )
         self.save()
 
     def update(self, model: nn.Module, batch: Batch, rate: float) -> float:
@@ -155,7 +157,9 @@ class _Run:
         score = validate(objective, self.corpus.held_out, self.ranks.device) if self.corpus.held_out else None
         if stage.stride == 1 and (score is None or score.s_measure >= self.position.best):
             self.position.best = score.s_measure if score else -1
-            checkpoint.save(self.network, self.settings.out / "best.pth", motion=stage.frames > 1 or stage is self.stages[-1])
+            checkpoint.save(
+                self.network, self.settings.out / "best.pth", motion=stage.frames > 1 or stage is self.stages[-1]
+            )
         return score
 
     def save(self) -> None:

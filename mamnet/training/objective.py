@@ -38,7 +38,9 @@ class Objective(nn.Module):
         labels = batch.labels[:, None] / 255
         loss = saliency_loss(saliency[batch.labelled].float(), labels[batch.labelled], structural=self.stride == 1)
         if motion is not None:
-            loss = loss + bool(len(batch.pairs)) * motion_loss(motion.float(), labels[first], labels[batch.after[first]])
+            loss = loss + bool(len(batch.pairs)) * motion_loss(
+                motion.float(), labels[first], labels[batch.after[first]]
+            )
         return loss
 
     def predict(self, batch: Batch) -> Tensor:

@@ -29,7 +29,9 @@ class Muon(torch.optim.Optimizer):
                     average = self.state[weight].setdefault("average", torch.zeros_like(weight))
                     average.lerp_(weight.grad, 1 - group["momentum"])
                     update = _orthogonal(weight.grad.lerp(average, group["momentum"]).flatten(1))
-                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=group["lr"])
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
+                        update.view(weight.shape), alpha=group["lr"]
+                    )
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:

@@ -28,7 +28,9 @@ class Recipe:
 
 
 RECIPES = {
-    "paper": Recipe((Stage(frames=1, batch=18, epochs=16, share=0.5), Stage(frames=4, batch=4, epochs=12, share=0.5)), 1e-4),
+    "paper": Recipe(
+        (Stage(frames=1, batch=18, epochs=16, share=0.5), Stage(frames=4, batch=4, epochs=12, share=0.5)), 1e-4
+    ),
     # For a frozen backbone and little compute. What is salient is learnt cheaply at low resolution, edges last.
     # Three frames are enough to show both edges of a clip and its middle.
     "quick": Recipe(
@@ -93,7 +95,9 @@ class Settings:
             ]
         total = sum(stage.share for stage in stages)
         return [
-            replace(stage, epochs=self.epochs or stage.epochs, batch=self.batch or stage.batch, share=stage.share / total)
+            replace(
+                stage, epochs=self.epochs or stage.epochs, batch=self.batch or stage.batch, share=stage.share / total
+            )
             for stage in stages
         ]
 

@@ -27,8 +27,7 @@ class Backend(Protocol):
 
 def open_backend(path: Path, device: str | None, threads: int | None) -> Backend:
     """Without a `device`, the first GPU if the file's library can use one, and otherwise the CPU."""
-    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise InputError(f"There is no device {device!r}. Give cpu, cuda or cuda:N.")
+    check_device(device)
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
     match path.suffix.lower():
@@ -49,3 +48,8 @@ def open_backend(path: Path, device: str | None, threads: int | None) -> Backend
 
 def gpu_index(device: str | None) -> int:
     return int((device or "").partition(":")[2] or 0)
+
+
+def check_device(device: str | None) -> None:
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise InputError(f"There is no device {device!r}. Give cpu, cuda or cuda:N.")

@@ -12,9 +12,13 @@ from ..errors import InputError
 
 def load_for_cpu(path: Path) -> bytes:
     try:
-        model = onnx.load_model_from_string(path.read_bytes())
+        return for_cpu(path.read_bytes())
     except DecodeError as error:
         raise InputError(f"{path} is damaged, or not an ONNX file. Copy or export it again.") from error
+
+
+def for_cpu(content: bytes) -> bytes:
+    model = onnx.load_model_from_string(content)
     widen(model)
     return model.SerializeToString()
 

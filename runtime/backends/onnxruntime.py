@@ -78,7 +78,9 @@ class OnnxProgram:
         self._session = _session(path.read_bytes(), _options(), (CUDA, settings))
         pool.callback(delattr, self, "_session")
         if CUDA not in self._session.get_providers():
-            raise BackendError("ONNX Runtime cannot load its CUDA libraries. Reinstall the gpu extra, or use device cpu.")
+            raise BackendError(
+                "ONNX Runtime cannot load its CUDA libraries. Reinstall the gpu extra, or use device cpu."
+            )
         self._run_options = ort.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 

@@ -72,7 +72,9 @@ class PlanProgram:
             if ready:
                 self._objects.append(context)
                 context.set_device_memory(self._scratch, self._engine.device_memory_size_v2)
-                ready = all(context.set_input_shape(name, tensor.at(batch)) for name, tensor in self.spec.inputs.items())
+                ready = all(
+                    context.set_input_shape(name, tensor.at(batch)) for name, tensor in self.spec.inputs.items()
+                )
                 ready = ready and all(context.set_tensor_address(name, address) for name, address in addresses.items())
         if not ready:
             raise BackendError(f"TensorRT cannot set the plan up ({log.failure()}). Rebuild it here with mam-build.")

@@ -53,7 +53,13 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # No stream is named, because an engine hands out an array only once it is complete.
-        return {"version": 3, "data": (self.address, False), "shape": self.shape, "typestr": self.dtype.str, "strides": None}
+        return {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "strides": None,
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.device.index

@@ -17,7 +17,9 @@ def call(function: str, *arguments: Any) -> Any:
     """Call the driver, and return its result without the status."""
     status, *results = getattr(bindings(), function)(*arguments)
     if int(status):
-        raise BackendError(f"CUDA failed in {function} with {status.name}. Check the GPU and its memory with nvidia-smi.")
+        raise BackendError(
+            f"CUDA failed in {function} with {status.name}. Check the GPU and its memory with nvidia-smi."
+        )
     return results[0] if results else None
 
 
@@ -26,7 +28,9 @@ def count_devices() -> int:
     try:
         call("cuInit", 0)
     except (RuntimeError, OSError) as error:
-        reason = first_line(error).partition(". ")[0] if isinstance(error, BackendError) else "no NVIDIA driver is installed"
+        reason = (
+            first_line(error).partition(". ")[0] if isinstance(error, BackendError) else "no NVIDIA driver is installed"
+        )
         raise BackendError(
             f"No NVIDIA GPU can be used here ({reason}). Use a machine with one, or run model.onnx on the CPU."
         ) from error

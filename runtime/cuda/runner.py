@@ -82,7 +82,7 @@ class CudaRunner:
             self._turns = itertools.cycle(self._slots)
             self._foreign, self._start, self._stop = pool.event(), pool.event(timed=True), pool.event(timed=True)
             self._launches: dict[int, Callable[[], None]] = {}
-            self._launch(1)
+            self._launch(self.spec.max_batch)
             on_failure.pop_all()
 
     def _launch(self, batch: int) -> Callable[[], None]:
@@ -118,7 +118,13 @@ class CudaRunner:
             for name, array in inputs.items():
                 if isinstance(array, np.ndarray):
                     slot.pinned[name][:batch] = array
-                    call("cuMemcpyHtoDAsync", slot.staged[name], slot.pinned[name].ctypes.data, array.nbytes, self._upload)
+                    call(
+                        "cuMemcpyHtoDAsync",
+                        slot.staged[name],
+                        slot.pinned[name].ctypes.data,
+                        array.nbytes,
+                        self._upload,
+                    )
             hand_over(slot.uploaded, self._upload, self._compute)
             for name, array in inputs.items():
                 call("cuMemcpyDtoDAsync", self._bound[name], near(name, array), array.nbytes, self._compute)
@@ -129,7 +135,13 @@ class CudaRunner:
             results = []
             for name, array in outputs.items():
                 if isinstance(array, np.ndarray):
-                    call("cuMemcpyDtoHAsync", slot.pinned[name].ctypes.data, slot.staged[name], array.nbytes, self._download)
+                    call(
+                        "cuMemcpyDtoHAsync",
+                        slot.pinned[name].ctypes.data,
+                        slot.staged[name],
+                        array.nbytes,
+                        self._download,
+                    )
                     results.append((array, slot.pinned[name][:batch]))
             call("cuEventRecord", slot.done, self._download)
             slot.job = _Job(self.gpu, slot.done, results, (inputs, outputs))

@@ -1,0 +1,1 @@
+"""Speed (`mam-bench`) and accuracy (`mam-eval`)."""

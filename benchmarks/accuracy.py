@@ -1,0 +1,98 @@
+"""`mam-eval`'s job: scores by the authors' protocol."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from mamnet.datasets import Video, read_mask
+from mamnet.metrics import Score, average, score_frame, scored_frames
+from runtime import Engine, InputError
+from runtime.backends.cpu import usable_cores
+from runtime.errors import require
+from runtime.images import decode, read_image
+from runtime.video.threads import ahead
+
+FORMAT = 1
+
+# For each frame of a video: its map, or the file that holds it.
+Predictions = Callable[[Video], Iterator[np.ndarray | Path]]
+
+
+def from_engine(engine: Engine) -> Predictions:
+    return lambda video: engine.stream(ahead(map(read_image, video.frames), 8))
+
+
+def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:
+    """`<video>/<frame>.png`, or for a flat image set `<image>.png`."""
+
+    def paths(video: Video) -> Iterator[Path]:
+        return ((folder if video.still else folder / video.name) / f"{frame.stem}.png" for frame in video.frames)
+
+    wanted = [path for video in videos for path, label in zip(paths(video), video.labels, strict=True) if label]
+    if missing := [path for path in wanted if not path.is_file()]:
+        raise InputError(f"{len(missing)} of {len(wanted)} labels have no prediction (first {missing[0]}). Add them.")
+    return paths
+
+
+def checkpoint_engine(ckpt: Path, size: int, device: str | None) -> Engine:
+    """The reference network in PyTorch."""
+    import torch
+
+    from mamnet.pretrained import load_network
+    from runtime.backends import check_device, gpu_index
+    from runtime.backends.pytorch import eager_runner
+    from runtime.spec import Spec, check_size
+
+    from .stock import Stock
+
+    check_size(size)
+    check_device(device)
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device != "cpu" and gpu_index(device) >= torch.cuda.device_count():
+        raise InputError(f"PyTorch cannot use {device} here. Give --device cpu.")
+    network = Stock(load_network(ckpt)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Engine(eager_runner(network, Spec(size), device))
+
+
+def evaluate(
+    videos: Sequence[Video], predictions: Predictions, on_frame: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """The overall `s_measure`, `mae` and `max_f`, and the same for each of `videos`, unless they are stills."""
+    require("py_sod_metrics")
+    wanted = [set(scored_frames(video)) for video in videos]
+    scores: dict[int, list[Score]] = defaultdict(list)
+    under_way: deque[tuple[int, Future[Score]]] = deque()
+
+    def collect(down_to: int) -> None:
+        while len(under_way) > down_to:
+            number, future = under_way.popleft()
+            scores[number].append(future.result())
+
+    # NumPy and OpenCV release the GIL, so threads use every core.
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for number, video in enumerate(videos):
+            for index, (prediction, label) in enumerate(zip(predictions(video), video.labels, strict=True)):
+                if label and index in wanted[number]:
+                    under_way.append((number, pool.submit(_score, prediction, label)))
+                    collect(4 * usable_cores())
+                on_frame()
+        collect(0)
+    by_video = [average(scores[number]) for number in range(len(videos))]
+    return {
+        **average(by_video).figures(),
+        "frames": sum(map(len, wanted)),
+        "videos": {
+            video.name: score.figures() for video, score in zip(videos, by_video, strict=True) if not video.still
+        },
+    }
+
+
+def _score(prediction: np.ndarray | Path, label: Path) -> Score:
+    if isinstance(prediction, Path):
+        prediction = decode(prediction, cv2.IMREAD_GRAYSCALE)
+    return score_frame(prediction, read_mask(label))

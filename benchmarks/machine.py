@@ -1,0 +1,47 @@
+"""The hardware and versions that a figure was measured on."""
+
+import platform
+import re
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from runtime.backends import gpu_index
+from runtime.backends.cpu import usable_cores
+from runtime.cuda.driver import Device, call
+
+_PACKAGES = "mam-vsod torch onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-rtx numpy av opencv-python-headless"
+
+
+def describe_machine(device: str = "cpu") -> dict[str, Any]:
+    cpu, versions = platform.processor() or platform.machine(), {"python": platform.python_version()}
+    with suppress(OSError):
+        cpu = next(iter(re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())), cpu)
+    for package in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    hardware: dict[str, Any] = {
+        "cpu": cpu,
+        "cores": usable_cores(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+    if device != "cpu":
+        hardware |= {"gpu": Device(gpu_index(device)).describe(), "cuda_driver": call("cuDriverGetVersion")}
+    return {"hardware": hardware, "versions": versions}
+
+
+def peak_tmacs(device: str) -> float:
+    """The GPU's FP16 rate on a large matrix product, in 10^12 multiply-accumulates a second."""
+    import torch
+
+    from .contenders import seconds
+
+    matrix = torch.randn(8192, 8192, dtype=torch.half, device=device)
+
+    def products() -> None:
+        for _ in range(10):
+            matrix @ matrix
+        torch.cuda.synchronize(device)
+
+    return 10 * 8192**3 / min(seconds(products) for _ in range(4)) / 1e12

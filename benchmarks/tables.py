@@ -1,0 +1,71 @@
+"""Results as tables."""
+
+from typing import Any
+
+from runtime.command import print_table
+
+
+def print_speed(result: dict[str, Any]) -> None:
+    """The paper's Table III, for this machine."""
+    rows, hardware, paper = result["rows"], result["hardware"], result["published"]
+    on_gpu, batches = result["device"] != "cpu", list(rows[0]["fps"])
+    best = min(row["host_to_host"]["median_ms"] for row in rows if not row["ours"] and row["precision"] != "int8")
+
+    def latency(figures: dict[str, float] | None) -> str:
+        return f"{figures['median_ms']:.4g} / {figures['p99_ms']:.4g}" if figures else ""
+
+    cells = [
+        [
+            row["name"] + (f" ({row['precision'].upper()})" if row["ours"] else ""),
+            f"{row['gmacs']:.1f}",
+            *([latency(row["compute"])] if on_gpu else []),
+            latency(row["host_to_host"]),
+            f"{best / row['host_to_host']['median_ms']:.2f}",
+            *(f"{row['fps'][batch]:.1f}" for batch in batches),
+            f"{row['peak_memory_mb']:.0f}" if row["peak_memory_mb"] is not None else "",
+            f"{row['error']['mean']:.1e} / {row['error']['max']:.1e}" + (" FAILED" if row["parity"] is False else ""),
+        ]
+        for row in rows
+    ]
+    header = [
+        "",
+        "GMAC",
+        *(["Compute ms\nmedian / p99"] if on_gpu else []),
+        "Host to host ms\nmedian / p99",
+        "Speed-up",
+    ]
+    header += [*(f"FPS\nbatch {batch}" for batch in batches), "Peak MB", "Error\nmean / max"]
+    published = ["Paper (published, not measured here)", str(paper["gmacs"]), *[""] * on_gpu, str(paper["ms"])]
+    where = hardware["gpu"] if on_gpu else f"{hardware['cpu']}, {hardware['cores']} cores"
+    size = result["size"]
+    print_table(
+        f"One clip of 4x{size}x{size}, {result['backbone']}, on {where}; {result['runs']} runs",
+        header,
+        [*cells, published],
+    )
+    print("Speed-up is over the fastest floating-point baseline. Error is against PyTorch FP32, on a synthetic clip.")
+    print(
+        f"Published: {paper['backbone']} at {paper['size']}, on an {paper['hardware']}, and {paper['batched_fps']} FPS batched."
+    )
+    if peak := result["peak_tmacs"]:
+        share = max(rows[0]["fps"].values()) / 4 * rows[0]["gmacs"] / (1000 * peak)
+        print(
+            f"At its best batch, {rows[0]['name']} does {share:.0%} of this GPU's measured FP16 peak of {peak:.0f} TMAC/s."
+        )
+
+
+def print_scores(results: list[dict[str, Any]]) -> None:
+    """Each video and the whole set, with the contenders side by side."""
+    measures = {"s_measure": "S", "mae": "MAE", "max_f": "max F"}
+    numbered = len(results) > 1
+    header = [
+        f"{label} ({n})" if numbered else label for n in range(1, len(results) + 1) for label in measures.values()
+    ]
+
+    def row(name: str, scores: list[dict[str, float]]) -> list[str]:
+        return [name, *(f"{score[key]:.4f}" for score in scores for key in measures)]
+
+    rows = [row(video, [result["videos"][video] for result in results]) for video in results[0]["videos"]]
+    for number, result in enumerate(results, 1):
+        print(f"({number}) {result['name']}" if numbered else result["name"])
+    print_table("", ["Video", *header], [*rows, row(f"All ({results[0]['frames']} frames)", results)])

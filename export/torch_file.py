@@ -1,0 +1,56 @@
+"""Making and checking model.pt2."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from runtime import AccuracyError, Engine
+from runtime.spec import Spec
+
+from . import parity
+from .half import LARGEST
+from .job import ON_CPU, SIMULATED, Job, torch_engine
+from .report import Written
+from .tracing import to_program
+
+
+class _Rounded(fx.Interpreter):
+    """Runs an FP16 program in FP32, which a CPU is far faster at, and rounds every tensor that would be FP16."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        if node.target == torch.ops.aten._assert_tensor_metadata.default:
+            return None
+        value = super().run_node(node)
+        if not isinstance(value, Tensor) or getattr(node.meta.get("val"), "dtype", None) != torch.half:
+            return value
+        if not value.abs().max() <= LARGEST:
+            raise AccuracyError(
+                "This checkpoint's activations could pass FP16's range, and the torch back end cannot mix precisions. "
+                "Export it in FP32, or for TensorRT or ONNX."
+            )
+        return value.half().float()
+
+
+def write_program(job: Job) -> Written:
+    job.say("Tracing the network.")
+    half, written = job.spec.precision == "fp16", job.new_file("model.pt2")
+    path = job.staging / written.path.name
+    program = to_program(copy.deepcopy(job.module).half() if half else job.module, job.spec.inputs)
+
+    def save(spec: Spec) -> None:
+        with path.open("wb") as file:
+            torch.export.save(program, file, extra_files={"mam_vsod": spec.dumps()})
+
+    save(job.spec)
+    if half:
+        simulation = torch_engine(_Rounded(copy.deepcopy(program.module(check_guards=False)).float()).run, job.spec)
+        for clip in job.range_clips:
+            parity.maps_of(simulation, clip)
+        job.check(written, simulation, SIMULATED)
+    with Engine(path) as engine:
+        spec = job.check(written, engine, ON_CPU if engine.device == "cpu" else f"on {engine.device}")
+    if spec != job.spec:
+        save(spec)
+    return written

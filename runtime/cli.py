@@ -1,0 +1,92 @@
+"""`mam-run`."""
+
+import os
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Exit, Option
+
+from .command import command, progress_bar, say
+from .errors import InputError
+from .video.settings import Settings
+
+Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes"]
+
+
+@command
+def main(
+    inputs: Annotated[
+        list[str], Argument(help="Videos, images, folders of frames or videos, camera:0, or stream URLs.")
+    ],
+    engine: Annotated[Path, Option(help="A .plan, .onnx or .pt2 file from mam-export.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="FILE|DIR/", help="DIR/ names each output after its input.")
+    ],
+    mode: Mode = "overlay",
+    format: Annotated[
+        Literal["mp4", "webm", "mov", "png", "jsonl"] | None, Option(help="[default: from FILE, or else the mode]")
+    ] = None,
+    background: Annotated[
+        str | None, Option(help="For replace: an image or a colour. [default: a green screen]")
+    ] = None,
+    fps: Annotated[float | None, Option(help="The frame rate of a folder of frames. [default: 25]")] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an existing FILE, or stale outputs in DIR/.")
+    ] = False,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=1, help="Cores for each CPU engine. [default: all; with --ray, 1]")
+    ] = None,
+    hardware: Annotated[bool, Option(help="Use the GPU's codecs when the engine is on one.")] = True,
+    ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Spread the inputs over a Ray cluster.")] = None,
+) -> None:
+    """Turn videos into masks, overlays, cut-outs or boxes. Ctrl-C ends a live source and keeps the recording."""
+    from .engine import Engine
+    from .video.batch import process_all
+    from .video.discovery import display_name, find_inputs, is_local
+    from .video.job import process
+
+    settings = Settings(mode, format, background, fps, hardware)
+    with progress_bar() as bar:
+        frames_bar = bar.add_task("Frames", total=None, visible=not ray)
+
+        def progress(done: int, total: int | None) -> None:
+            if done == 1:
+                bar.reset(frames_bar)
+            bar.update(frames_bar, completed=done, total=total and max(done, total))
+
+        if not output.endswith(("/", os.sep)) and not Path(output).is_dir():
+            source = inputs[0]
+            if len(inputs) > 1 or ray or (is_local(source) and find_inputs(Path(source)) != [Path(source)]):
+                raise InputError(
+                    f"Several inputs, or --ray, need a folder as output. Give -o {output}/ with the slash."
+                )
+            with Engine(engine, device, threads) as opened:
+                start = time.perf_counter()
+                frames = process(source, output, opened, settings, overwrite, progress)
+            say(
+                f"Wrote {output}: {frames} frames at {frames / (time.perf_counter() - start):.1f} FPS on {opened.device}"
+            )
+            return
+
+        counts: Counter[str] = Counter()
+        problems = []
+        for outcome in process_all(inputs, output, engine, settings, overwrite, device, threads, ray, progress):
+            counts[outcome.status] += 1
+            if outcome.status == "done":
+                say(f"Wrote {outcome.task.output}: {outcome.frames} frames")
+            elif outcome.status != "skipped":
+                name = display_name(outcome.task.source)
+                named = name in outcome.message or outcome.status == "stale"
+                problems.append(f"error: {outcome.message}" if named else f"error: {name}: {outcome.message}")
+    say(
+        "\n".join(
+            [*problems, ", ".join(f"{counts[status]} {status}" for status in ("done", "skipped", "stale", "failed"))]
+        )
+    )
+    if problems:
+        raise Exit(1)

@@ -1,0 +1,49 @@
+"""The codec and its settings for each kind of output."""
+
+import functools
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: str
+    layout: str  # The planes to render in.
+    options: dict[str, str]
+    pixel_format: str | None = None  # Where the codec takes another than the rendered one.
+
+
+X264 = {"preset": "veryfast", "crf": "18"}
+NVENC = {"preset": "p4", "rc": "vbr", "cq": "19", "b": "0"}
+VP9 = {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
+
+
+def choose_codec(container: str, alpha: bool, width: int, height: int, gpu: int | None) -> Codec:
+    if container == "webm":
+        return Codec("libvpx-vp9", "yuv420p", VP9)
+    if alpha:
+        # A fixed quantiser skips the encoder's slow search for a bit rate.
+        return Codec(
+            "prores_ks", "yuv444p", {"profile": "4444", "flags": "+qscale", "global_quality": "472"}, "yuva444p10le"
+        )
+    if width % 2 or height % 2:
+        return Codec("libx264", "yuv444p", X264)  # H.264 has odd sizes only with full chroma.
+    if gpu is not None and _nvenc_opens(width, height, gpu):
+        return Codec("h264_nvenc", "yuv420p", NVENC | {"gpu": str(gpu)})
+    return Codec("libx264", "yuv420p", X264)
+
+
+@functools.cache
+def _nvenc_opens(width: int, height: int, gpu: int) -> bool:
+    """Data centre GPUs have no encoder, and the others have limits on size."""
+    try:
+        encoder = av.CodecContext.create("h264_nvenc", "w")
+        assert isinstance(encoder, av.VideoCodecContext)
+        encoder.width, encoder.height, encoder.pix_fmt, encoder.time_base = width, height, "yuv420p", Fraction(1, 25)
+        encoder.options = NVENC | {"gpu": str(gpu)}
+        encoder.open()
+    except (av.FFmpegError, ValueError):
+        return False
+    return True

@@ -1,0 +1,65 @@
+"""A frame as a player shows it, and its pixels as arrays."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from ..images import resize
+
+# FFmpeg's numbers for colour matrices and ranges.
+RGB, BT709, UNSPECIFIED, BT601 = 0, 1, 2, 5
+LIMITED, FULL = 1, 2
+
+_PRECISE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`frame` is upright, progressive, SDR, 8-bit and planar, with its matrix and range stated."""
+
+    frame: av.VideoFrame
+    pts: int
+    duration: int
+    time_base: Fraction
+    pixel_aspect: Fraction
+    name: str = ""  # The file's stem, for a frame from a folder.
+
+    @property
+    def seconds(self) -> float:
+        return float(self.pts * self.time_base)
+
+    def for_network(self, size: int) -> np.ndarray:
+        """uint8 RGB (size, size, 3). Resizing commutes with the colour matrix, so only this small image is converted."""
+        small = [resize(plane, size, size) for plane in planes(self.frame)]
+        if self.frame.format.is_rgb:
+            return np.stack([small[2], small[0], small[1]], 2)
+        frame = av.VideoFrame.from_ndarray(np.stack(small), "yuv444p")
+        frame.colorspace, frame.color_range = self.frame.colorspace, self.frame.color_range
+        return convert(frame, "rgb24", RGB).to_ndarray()
+
+
+def planes(frame: av.VideoFrame) -> list[np.ndarray]:
+    """Views of an 8-bit planar frame: Y, U, V or G, B, R, then perhaps alpha."""
+    return [np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width] for plane in frame.planes]
+
+
+def convert(frame: av.VideoFrame, layout: str, matrix: int) -> av.VideoFrame:
+    """To RGB, or to limited-range YUV with `matrix`. A frame that is so already is returned as it is."""
+    to_rgb = matrix == RGB
+    if frame.format.name == layout and (to_rgb or (frame.colorspace, frame.color_range) == (matrix, LIMITED)):
+        return frame
+    names = {BT709: "ITU709", RGB: "ITU709"}
+    source = names.get(frame.colorspace, "ITU601")
+    return VideoReformatter().reformat(
+        frame,
+        format=layout,
+        src_colorspace=source,
+        dst_colorspace=source if to_rgb else names.get(matrix, "ITU601"),
+        src_color_range=FULL if frame.format.is_rgb else frame.color_range,
+        dst_color_range=FULL if to_rgb else LIMITED,
+        interpolation=_PRECISE,
+        threads=1,
+    )

@@ -1,0 +1,121 @@
+"""From a picture and its map to an output frame. It works on the codec's own planes, so video never becomes RGB."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+
+from ..errors import InputError
+from ..images import resize
+from .picture import FULL, LIMITED, RGB, Picture, convert, planes
+from .settings import Settings
+from .source import Source
+
+TINT, TINT_STRENGTH = "#ff3050", 0.5
+GREEN_SCREEN = "#00b140"
+BLUR = 1 / 60  # Of the frame's longer side.
+
+_TO_LIMITED = np.linspace(16, 235, 256).round().astype(np.uint8)
+
+
+class Renderer:
+    """`layout` is yuv420p or yuv444p with a `matrix`, or gbrp. A cut-out adds an alpha plane, and RGB masks are grey."""
+
+    def __init__(self, settings: Settings, layout: str, matrix: int) -> None:
+        self.mode, self.layout, self.matrix = settings.mode, layout, matrix
+        self._is_map = self.mode in ("mask", "motion")
+        self.pixel_format = layout
+        if self.mode == "cutout":
+            self.pixel_format = layout.replace("yuv", "yuva").replace("gbr", "gbra")
+        elif self._is_map and matrix == RGB:
+            self.pixel_format = "gray"
+        self._backdrop = _load_backdrop(TINT if self.mode == "overlay" else settings.background or GREEN_SCREEN)
+        self._fitted: list[np.ndarray] = []
+        self._black = (0, 0, 0) if matrix == RGB else (16, 128, 128)
+
+    def __call__(self, picture: Picture, saliency: np.ndarray) -> av.VideoFrame:
+        # A new frame also carries none of the source's side data, such as its rotation or EXIF.
+        frame = av.VideoFrame(picture.frame.width, picture.frame.height, self.pixel_format)
+        frame.colorspace, frame.color_range = self.matrix, FULL if self.matrix == RGB else LIMITED
+        targets = planes(frame)
+        small = cv2.convertScaleAbs(saliency, alpha=255 * (TINT_STRENGTH if self.mode == "overlay" else 1))
+        if self._is_map:
+            targets[0][:] = resize(small if self.matrix == RGB else cv2.LUT(small, _TO_LIMITED), *targets[0].shape)
+            for chroma in targets[1:]:
+                chroma[:] = 128
+            return frame
+        sources = planes(convert(picture.frame, self.layout, self.matrix))
+        alphas = {shape: resize(small, *shape) for shape in {plane.shape for plane in sources}}
+        for index, (source, target) in enumerate(zip(sources, targets, strict=False)):
+            alpha = alphas[source.shape]
+            if self.mode == "cutout":
+                # The background must not stay behind, hidden under the alpha.
+                target[:] = self._black[index]
+                cv2.copyTo(source, alpha, target)
+            elif self.mode == "overlay":
+                _blend(self._fit(sources)[index], source, alpha, target)
+            else:
+                _blend(
+                    source,
+                    _blurred(source, saliency) if self.mode == "blur" else self._fit(sources)[index],
+                    alpha,
+                    target,
+                )
+        if self.mode == "cutout":
+            targets[3][:] = alphas[targets[3].shape]
+        return frame
+
+    def _fit(self, like: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The backdrop's planes, scaled and cropped to cover the frame."""
+        if not self._fitted or self._fitted[0].shape != like[0].shape:
+            (height, width), image = like[0].shape, self._backdrop
+            scale = min(image.shape[0] / height, image.shape[1] / width)
+            rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
+            top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
+            way = cv2.INTER_AREA if scale > 1 else cv2.INTER_CUBIC
+            image = cv2.resize(image[top : top + rows, left : left + columns], (width, height), interpolation=way)
+            self._fitted = planes(convert(av.VideoFrame.from_ndarray(image, "rgb24"), self.layout, self.matrix))
+        return self._fitted
+
+
+def _load_backdrop(name: str) -> np.ndarray:
+    """RGB, from an image file or one of FFmpeg's colours."""
+    if Path(name).is_file():
+        with Source(name) as source:
+            return convert(next(source.pictures()).frame, "rgb24", RGB).to_ndarray()
+    graph = av.filter.Graph()
+    try:
+        graph.link_nodes(
+            graph.add("color", color=name, size="2x2"), graph.add("format", "rgb24"), graph.add("buffersink")
+        )
+    except av.FFmpegError as error:
+        raise InputError(
+            f"--background {name} is neither a file nor a colour. Give an image, a name or #rrggbb."
+        ) from error
+    graph.configure()
+    return graph.vpull().to_ndarray()
+
+
+def _blend(front: np.ndarray, back: np.ndarray, alpha: np.ndarray, target: np.ndarray) -> None:
+    """Only the box around the object is mixed. It is a small part of most frames."""
+    target[:] = back
+    left, top, width, height = cv2.boundingRect(alpha)
+    if width:
+        box = np.s_[top : top + height, left : left + width]
+        # back + alpha (front - back), with the difference split by sign to stay in uint8.
+        cv2.add(back[box], cv2.multiply(cv2.subtract(front[box], back[box]), alpha[box], scale=1 / 255), target[box])
+        cv2.subtract(
+            target[box], cv2.multiply(cv2.subtract(back[box], front[box]), alpha[box], scale=1 / 255), target[box]
+        )
+
+
+def _blurred(plane: np.ndarray, saliency: np.ndarray) -> np.ndarray:
+    """The background alone, blurred at a small size. Leaving the object out keeps its colours from making a halo."""
+    shrink = max(max(plane.shape) // 240, 1)
+    size = max(plane.shape[1] // shrink, 1), max(plane.shape[0] // shrink, 1)
+    weight = 1.001 - cv2.resize(saliency, size)
+    small = cv2.resize(plane, size, interpolation=cv2.INTER_AREA) * weight
+    total, count = (cv2.GaussianBlur(values, (0, 0), BLUR * max(size)) for values in (small, weight))
+    return resize(cv2.convertScaleAbs(total / count), *plane.shape)
