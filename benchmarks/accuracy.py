@@ -48,14 +48,14 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None) -> Engine:
     from runtime.backends.pytorch import eager_runner
     from runtime.spec import Spec, check_size
 
-    from .stock import Stock
+    from .reference import Reference
 
     check_size(size)
     check_device(device)
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device != "cpu" and gpu_index(device) >= torch.cuda.device_count():
         raise InputError(f"PyTorch cannot use {device} here. Give --device cpu.")
-    network = Stock(load_network(ckpt)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = Reference(load_network(ckpt)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Engine(eager_runner(network, Spec(size), device))
 
 

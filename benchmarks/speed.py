@@ -1,6 +1,5 @@
 """`mam-bench`'s job: engines beside PyTorch and the stock export, in one run."""
 
-import importlib.util
 import json
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,18 +13,17 @@ import torch
 
 from export import parity, probes
 from export.job import reference_maps
-from export.plan import build_plan, find_builder
 from mamnet import checkpoint, pretrained
 from mamnet.network import MMN
-from runtime import BackendError, Engine, InputError
+from runtime import Engine, InputError
 from runtime.clips import CLIP_FRAMES
-from runtime.spec import Spec, read_spec
+from runtime.spec import Spec
 
+from .baselines import baselines
 from .contenders import Contender
 from .machine import describe_machine, peak_tmacs
 from .macs import deployed_gmacs, reference_gmacs
 from .measure import peak_megabytes, take_turns
-from .stock import export_stock
 
 FORMAT = 1
 PUBLISHED = {
@@ -73,11 +71,11 @@ def benchmark(
     rows: dict[str, dict[str, Any]] = {}
 
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(network, Path(folder, "reference.pth"))
+        checkpoint.save(network, saved := Path(folder, "reference.pth"))
         for batch in sorted({1, *batches}):
             say(f"Preparing the baselines for a batch of {batch}.")
             precisions = {s.precision for s in specs}
-            field = ours + _baselines(network, Spec(spec.size, batch), precisions, device, compiled, Path(folder), say)
+            field = ours + baselines(network, Spec(spec.size, batch), precisions, device, compiled, saved, say)
             clips = np.stack([probes.scene(spec.size, seed) for seed in range(batch)])
             say(f"Timing {runs} runs each.")
             with ExitStack() as stack:
@@ -123,42 +121,3 @@ def _network(engine: Path, spec: Spec, ckpt: Path | None) -> MMN:
     if not checkpoint.digest(checkpoint.state_of(network)).startswith(spec.weights):
         raise InputError(f"{engine} was not made from {ckpt or 'the starter weights'}. Give its checkpoint as --ckpt.")
     return network
-
-
-def _baselines(
-    network: MMN,
-    spec: Spec,
-    precisions: set[str],
-    device: str,
-    compiled: bool,
-    folder: Path,
-    say: Callable[[str], None],
-) -> list[Contender]:
-    field = [Contender("PyTorch FP32", "eager", folder / "reference.pth", device)]
-    if device == "cpu":
-        runtimes = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-        runtimes = {module: name for module, name in runtimes.items() if importlib.util.find_spec(module)}
-        files = export_stock(network, spec, {"fp32"} | (precisions & {"int8"}), folder) if runtimes else {}
-        return field + [
-            Contender(f"Stock {precision.upper()}, {name}", module, files[precision], device, precision)
-            for precision in sorted(files)
-            for module, name in runtimes.items()
-        ]
-    field.append(replace(field[0], name="PyTorch FP16, channels last", kind="eager-half", precision="fp16"))
-    if compiled:
-        field.append(replace(field[0], name="torch.compile FP16, max-autotune", kind="compiled", precision="fp16"))
-    if not importlib.util.find_spec("onnxruntime"):
-        say("There is no row for the stock export, which needs the gpu or cpu extra.")
-        return field
-    precision = "fp32" if precisions == {"fp32"} else "fp16"
-    path, name = export_stock(network, spec, {precision}, folder)[precision], "ONNX Runtime"
-    try:
-        with suppress(BackendError):
-            plan = build_plan(find_builder(), path.read_bytes(), read_spec(path))
-            path, name = path.with_suffix(".plan"), "TensorRT"
-            path.write_bytes(plan.content)
-        Engine(path, device).close()
-    except BackendError as error:
-        say(f"There is no row for the stock export. {error}")
-        return field
-    return [*field, Contender(f"Stock {precision.upper()}, {name}", "engine", path, device, precision)]

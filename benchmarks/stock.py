@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from torch import Tensor, nn
 
 from calibration.observe import peaks
 from export import probes
@@ -15,23 +14,12 @@ from export.tracing import describe, quiet, to_onnx
 from mamnet.network import MMN
 from runtime.spec import Spec
 
-
-class Stock(nn.Module):
-    """The reference network with an engine's inputs and outputs."""
-
-    def __init__(self, network: MMN) -> None:
-        super().__init__()
-        self.network = network
-        self.eval()
-
-    def forward(self, clips: Tensor) -> tuple[Tensor, Tensor]:
-        maps = self.network(clips.type_as(self.network.saliency_head.out.weight)).float()
-        return maps, maps.mean(-1).flatten(1)
+from .reference import Reference
 
 
 def export_stock(network: MMN, spec: Spec, precisions: set[str], folder: Path) -> dict[str, Path]:
     """A file for each precision, at the fixed batch size `spec.max_batch`, which suits every runtime best."""
-    fp32 = to_onnx(Stock(network), spec.inputs, list(spec.outputs), free_batch=False)
+    fp32 = to_onnx(Reference(network), spec.inputs, list(spec.outputs), free_batch=False)
     clips = np.stack([probes.scene(spec.size, seed) for seed in range(spec.max_batch)])
     paths = {}
     for precision in precisions:

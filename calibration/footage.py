@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from runtime.clips import CLIP_FRAMES
 from runtime.images import list_images, read_image, resize
 from runtime.scenes import contrast, is_cut, thumbnail
 from runtime.video.discovery import find_inputs
-from runtime.video.source import Source
+
+if TYPE_CHECKING:
+    from runtime.video.source import Source
 
 CANDIDATES, CALIBRATION_CLIPS, GATE_CLIPS = 160, 24, 32
 FLAT, SAME = 2.0, 0.5  # Grey levels: the contrast below which a frame is blank, and the distance at which two are one.
@@ -97,9 +100,15 @@ def _read(source: Video | Path, count: int, size: int) -> list[Sample]:
     ]
 
 
+def _open(path: Path) -> "Source":
+    from runtime.video.source import Source  # Only video files need PyAV.
+
+    return Source(str(path))
+
+
 def _decode(path: Path, count: int, size: int) -> list[list[np.ndarray]]:
     """Up to `count` clips from all over a video. A long one is sampled by seeking."""
-    with Source(str(path)) as source:
+    with _open(path) as source:
         seconds = source.seconds or 0
     if seconds > 5 * count:
         return [clip for index in range(count) for clip in islice(_clips(path, size, seconds * index / count), 1)]
@@ -114,7 +123,7 @@ def _decode(path: Path, count: int, size: int) -> list[list[np.ndarray]]:
 
 
 def _clips(path: Path, size: int, start: float) -> Iterator[list[np.ndarray]]:
-    with Source(str(path)) as source:
+    with _open(path) as source:
         frames = (picture.for_network(size) for picture in source.pictures(start=start))
         clip = list(islice(frames, CLIP_FRAMES))
         clip = (clip + clip[-1:] * CLIP_FRAMES)[:CLIP_FRAMES]

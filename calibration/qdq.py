@@ -11,9 +11,12 @@ from onnx import numpy_helper
 from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 
+from .observe import float_tensors
+
 Ranges = Mapping[str, tuple[float, float]]
 Means = Mapping[str, np.ndarray]
 
+_MOVERS = ("Concat", "Gather", "MaxPool", "Reshape", "Resize", "Slice", "Transpose")
 _LEAST_SCALE = 2.0**-20  # FP16, in which TensorRT's graph stores scales, must not round one to zero.
 
 
@@ -41,15 +44,33 @@ class Layout:
         return [reader for reader in self.readers[node.output[0]] if reader.op_type == "Relu"]
 
     def cpu_nodes(self, convs: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-        """A CPU keeps tensors in 8 bits between convolutions too."""
+        """A CPU keeps tensors in 8 bits between convolutions too, and through the heads' channel mixing."""
         nodes = convs + [add for add, _ in self.residual_adds(convs)]
         nodes += [relu for node in nodes for relu in self.relu_after(node)]
-        return nodes + [pool for node in nodes for pool in self.readers[node.output[0]] if pool.op_type == "MaxPool"]
+        made = {node.output[0] for node in nodes}
+
+        def movers(name: str) -> list[onnx.NodeProto] | None:
+            """The nodes that only move 8-bit data into this tensor, or None if it has another origin."""
+            if name in made:
+                return []
+            node = self.maker.get(name)
+            if node is None or node.op_type not in _MOVERS:
+                return None
+            sources = [movers(source) for source in node.input[: None if node.op_type == "Concat" else 1]]
+            return None if all(s is None for s in sources) else [node] + [n for s in sources for n in s or ()]
+
+        products = [n for n in self.model.graph.node if n.op_type == "MatMul" and n.input[1] in self.weights]
+        products = [product for product in products if movers(product.input[0])]
+        return nodes + products + [mover for node in convs + products for mover in movers(node.input[0]) or ()]
 
     def tensors(self) -> list[str]:
         """Those that need a range."""
         nodes = self.cpu_nodes(self.convs)
-        return sorted({name for node in nodes for name in (*node.input, *node.output) if name not in self.weights})
+        touched = {name for node in nodes for name in (*node.input, *node.output)}
+        return [name for name in float_tensors(self.model) if name in touched]
+
+    def conv_inputs(self) -> list[str]:
+        return sorted({conv.input[0] for conv in self.convs})
 
 
 def for_tensorrt(layout: Layout, ranges: Ranges, means: Means, keep: Collection[str]) -> onnx.ModelProto:
@@ -65,7 +86,11 @@ def for_tensorrt(layout: Layout, ranges: Ranges, means: Means, keep: Collection[
 def for_cpu(layout: Layout, ranges: Ranges, means: Means, keep: Collection[str]) -> onnx.ModelProto:
     """uint8 activations, and 7-bit weights: with 8, x86 CPUs without VNNI overflow their 16-bit sums."""
     nodes = layout.cpu_nodes([conv for conv in layout.convs if conv.name not in keep])
-    return _finish(_quantiser(layout, nodes, ranges, means, QuantType.QUInt8, 63, {}))
+    return _finish(
+        _quantiser(
+            layout, nodes, ranges, means, QuantType.QUInt8, 63, {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
+        )
+    )
 
 
 def _quantiser(

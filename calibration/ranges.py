@@ -40,21 +40,23 @@ class Statistics:
         }
 
 
-def measure(model: onnx.ModelProto, spec: Spec, clips: Sequence[np.ndarray], tensors: Sequence[str]) -> Statistics:
-    """Statistics of 4-axis `tensors` over `clips`, from the cache if these weights have met these pixels before."""
+def measure(
+    model: onnx.ModelProto, spec: Spec, clips: Sequence[np.ndarray], tensors: Sequence[str], images: Sequence[str]
+) -> Statistics:
+    """Statistics of `tensors`, and channel means of the 4-axis `images`. They are cached by graph and pixels."""
     key = hashlib.sha256(model.graph.SerializeToString())
     for part in (*clips, " ".join(tensors).encode()):
         key.update(bytes(part))
     path = cache_folder() / f"ranges-v{FORMAT}" / f"{key.hexdigest()[:32]}.npz"
-    kinds = list(Statistics.__dataclass_fields__)
+    kinds = {"low": tensors, "high": tensors, "histogram": tensors, "channel_mean": images}
     with suppress(OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
         stored = np.load(file)
-        return Statistics(*({name: stored[f"{kind}:{name}"] for name in tensors} for kind in kinds))
+        return Statistics(*({name: stored[f"{kind}:{name}"] for name in names} for kind, names in kinds.items()))
 
     runs: list[None] = []
     low, high = ({name: np.zeros(()) for name in tensors} for _ in range(2))
     histogram = {name: np.zeros(_BINS, np.int64) for name in tensors}
-    total = dict.fromkeys(tensors, np.zeros(()))
+    total = dict.fromkeys(images, np.zeros(()))
 
     def record(readings: Readings) -> None:
         runs.append(None)
@@ -62,10 +64,11 @@ def measure(model: onnx.ModelProto, spec: Spec, clips: Sequence[np.ndarray], ten
             low[name] = np.minimum(low[name], readings["low"][name])
             high[name] = np.maximum(high[name], readings["high"][name])
             histogram[name] += np.bincount(np.abs(readings["sample"][name]).view(np.uint32) >> _SHIFT, minlength=_BINS)
+        for name in images:
             total[name] = total[name] + readings["channel_mean"][name]
 
-    observe(model, spec, clips, dict.fromkeys(("low", "high", "sample", "channel_mean"), tensors), record)
-    statistics = Statistics(low, high, histogram, {name: total[name] / len(runs) for name in tensors})
+    observe(model, spec, clips, {"low": tensors, "high": tensors, "sample": tensors, "channel_mean": images}, record)
+    statistics = Statistics(low, high, histogram, {name: total[name] / len(runs) for name in images})
     with suppress(OSError, InputError), atomic(path) as draft:  # A cache only saves time.
         np.savez_compressed(draft, **{f"{kind}:{k}": v for kind in kinds for k, v in getattr(statistics, kind).items()})
     return statistics

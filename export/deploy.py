@@ -11,32 +11,35 @@ from mamnet.network import KEY, MMN, VALUE, WIDTH, DecoderStage, Features, neigh
 from mamnet.resize_conv import STRIDES
 from runtime.clips import CLIP_FRAMES
 
-from .rewrites import MixedHead, PairedStage, stack_convs
+from .rewrites import MixedHead, PairedStage, RowNormalise, for_each_frame, stack_convs
 
-# For each --share-deep: the frames that run the deep layers, and which of those each frame of the clip reads.
-SHARING = {2: (slice(1, 3), [0, 0, 1, 1]), 4: (slice(1, 2), [0, 0, 0, 0])}
+# For each --share-deep, the frames that run the deep layers.
+KEY_FRAMES = {2: slice(1, 3), 4: slice(1, 2)}
 
 
 class Deployed(nn.Module):
     """What the clip network and the stream network share."""
 
-    def __init__(self, network: MMN, size: int, motion: bool) -> None:
+    def __init__(self, network: MMN, size: int, motion: bool, one_deep: bool = False) -> None:
         super().__init__()
         self.size = size
         self.net = net = fold_batch_norm(network)
-        astm = net.astm
+        astm, resnet = net.astm, net.encoder.resnet
+        resnet.add_module("normalise", RowNormalise(resnet.normalise, size))
         self.key_value = stack_convs([astm.query.key, astm.query.value, astm.memory.key, astm.memory.value])
         self.saliency_head = MixedHead(net.saliency_head, size)
         self.motion_head = MixedHead(net.motion_head, size) if motion and net.motion_head else None
-        net.decoder = nn.ModuleList(PairedStage(stage) for stage in net.decoder if isinstance(stage, DecoderStage))
+        stages = [stage for stage in net.decoder if isinstance(stage, DecoderStage)]
+        # With one deep frame, the whole first stage and the temporal chain are the same for all frames of a clip.
+        net.decoder = nn.ModuleList(
+            PairedStage(s, one_deep and i == 1, one_deep and i > 0) for i, s in enumerate(stages)
+        )
         del astm.query, astm.memory, net.saliency_head, net.motion_head
         self.requires_grad_(False).eval()
 
     def shallow(self, clips: Tensor) -> tuple[list[Tensor], Tensor]:
         """r2, r3 and res3."""
-        # TensorRT can do nothing with uint8 but cast it.
-        frames = clips.type_as(self.key_value.weight).reshape(-1, self.size, self.size, 3)
-        res2, res3 = self.net.encoder.resnet.shallow(frames)
+        res2, res3 = self.net.encoder.resnet.shallow(clips)
         return [self.net.encoder.reduce[0](res2), self.net.encoder.reduce[1](res3)], res3
 
     def deep(self, res3: Tensor) -> list[Tensor]:
@@ -56,17 +59,11 @@ class ClipNetwork(Deployed):
     """uint8 RGB (B, 4, S, S, 3) -> saliency (B, 4, S, S), perhaps motion (B, 3, S, S), and check."""
 
     def __init__(self, network: MMN, size: int, motion: bool = False, share_deep: int = 1) -> None:
-        super().__init__(network, size, motion)
-        self.sharing = SHARING.get(share_deep)
+        super().__init__(network, size, motion, one_deep=share_deep == 4)
+        self.share_deep = share_deep
         before, after = neighbours(CLIP_FRAMES)
-        orders = {
-            "before": before,
-            "after": after,
-            "pairs": [t + step for t in range(CLIP_FRAMES - 1) for step in (0, 1)],
-        }
-        if self.sharing:
-            orders["shared"] = self.sharing[1]
-        for name, order in orders.items():
+        pairs = [t + step for t in range(CLIP_FRAMES - 1) for step in (0, 1)]
+        for name, order in {"before": before, "after": after, "pairs": pairs, "nearest": [0, 0, 1, 1]}.items():
             self.register_buffer(name, torch.tensor(order), persistent=False)
 
     def take(self, x: Tensor, order: str, frames: int = CLIP_FRAMES) -> Tensor:
@@ -76,17 +73,17 @@ class ClipNetwork(Deployed):
     def forward(self, clips: Tensor) -> tuple[Tensor, ...]:
         size = self.size
         shallow, res3 = self.shallow(clips)
-        if self.sharing:
-            chosen = res3.reshape(-1, CLIP_FRAMES, *res3.shape[1:])[:, self.sharing[0]]
-            deep = [self.take(x, "shared", chosen.shape[1]) for x in self.deep(chosen.reshape(-1, *res3.shape[1:]))]
-        else:
-            deep = self.deep(res3)
-        *own, query, memory = shallow + deep
-        before, after = (
-            Features([self.take(level, side) for level in own[:3]], self.take(memory, side))
-            for side in ("before", "after")
-        )
-        pyramid = self.net.decode(own, query, before, after)
+        if chosen := KEY_FRAMES.get(self.share_deep):
+            res3 = res3.reshape(-1, CLIP_FRAMES, *res3.shape[1:])[:, chosen].reshape(-1, *res3.shape[1:])
+        r4, r5, query, memory = (self.take(x, "nearest", 2) if self.share_deep == 2 else x for x in self.deep(res3))
+
+        def features(side: str) -> Features:
+            deep = [x if self.share_deep == 4 else self.take(x, side) for x in (r4, memory)]
+            return Features([*(self.take(level, side) for level in shallow), deep[0]], deep[1])
+
+        pyramid = self.net.decode([*shallow, r4, r5], query, features("before"), features("after"))
+        if self.share_deep == 4:
+            pyramid[-1] = for_each_frame(pyramid[-1])
         logits = [self.saliency_head(pyramid).reshape(-1, CLIP_FRAMES, size, size)]
         if self.motion_head:
             pairs = [self.take(level, "pairs").reshape(-1, 2 * WIDTH, *level.shape[2:]) for level in pyramid]

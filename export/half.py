@@ -8,11 +8,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from runtime.backends.cpu_graph import widen
 
+from .parity import FP16_LARGEST
+
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 
-# FP16 ends at 65,504, and other footage will reach further than the clips measured. At the low end, a tensor
-# that never passes SMALLEST lies mostly among the subnormals, where digits are lost.
-LARGEST = 65504 / 8
+# A tensor that never passes this lies mostly among FP16's subnormals, where digits are lost.
 SMALLEST = 2**-10
 
 
@@ -23,7 +23,7 @@ def unsafe_nodes(model: onnx.ModelProto, peaks: Mapping[str, float]) -> list[str
     def unsafe(node: onnx.NodeProto) -> bool:
         # A tiny bias or offset adds nothing. Tiny weights matter.
         scaled = [name for index, name in enumerate((*node.input, *node.output)) if name not in constants or index < 2]
-        too_large = any(peaks.get(name, 0) > LARGEST for name in (*node.input, *node.output))
+        too_large = any(peaks.get(name, 0) > FP16_LARGEST for name in (*node.input, *node.output))
         return too_large or any(0 < peaks.get(name, 0) < SMALLEST for name in scaled)
 
     return [node.name for node in model.graph.node if unsafe(node)]

@@ -71,7 +71,7 @@ def _write_int8(job: Job, fp32: onnx.ModelProto, floating: Engine, in_fp32: list
         job.pass_gate(job.gate.judge(floating), f"--share-deep {spec.share_deep} alone")
     clips = np.stack([sample.pixels for sample in job.footage.calibration])
     job.say(f"Measuring ranges on {len(clips)} clips.")
-    statistics = measure(fp32, spec, list(clips), layout.tensors())
+    statistics = measure(fp32, spec, list(clips), layout.tensors(), layout.conv_inputs())
     ranges, means = statistics.ranges(job.options.ranges), statistics.channel_mean
     convs = [conv.name for conv in layout.convs]
 

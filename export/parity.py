@@ -15,6 +15,7 @@ Maps = Mapping[str, np.ndarray]
 FP32_MAX = 1e-3
 FP16_MEAN = 1e-3
 FP16_BORDER = 5e-3
+FP16_LARGEST = 65504 / 8  # Other footage will reach further than the clips that were measured.
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mamnet.network import WIDTH, DecoderStage, Head, resize
+from mamnet.network import WIDTH, DecoderStage, Head, Normalise, resize
 from mamnet.resize_conv import ResizeConv
+from runtime.clips import CLIP_FRAMES
 
 
 def stack_convs(convs: Sequence[nn.Conv2d]) -> nn.Conv2d:
@@ -20,21 +21,49 @@ def stack_convs(convs: Sequence[nn.Conv2d]) -> nn.Conv2d:
     return stacked
 
 
-class PairedStage(nn.Module):
-    """A `DecoderStage` whose two FFS blocks share their small operations, each of which costs a GPU a launch."""
+class RowNormalise(nn.Module):
+    """`Normalise` on whole rows. Broadcasting over three channels at a time is ten times slower on a CPU."""
 
-    def __init__(self, stage: DecoderStage) -> None:
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, normalise: Normalise, size: int) -> None:
         super().__init__()
-        self.stage = stage
+        self.size = size
+        self.register_buffer("gain", normalise.gain.flatten().repeat(size), persistent=False)
+        self.register_buffer("offset", normalise.offset.flatten().repeat(size), persistent=False)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        # The cast comes first, as TensorRT can do nothing else with uint8.
+        rows = frames.type_as(self.gain).reshape(-1, self.size * 3) * self.gain + self.offset
+        return rows.reshape(-1, self.size, self.size, 3).permute(0, 3, 1, 2)
+
+
+def for_each_frame(x: Tensor) -> Tensor:
+    """One tensor a clip -> the same for each of its frames."""
+    return x.unsqueeze(1).expand(-1, CLIP_FRAMES, -1, -1, -1).reshape(-1, *x.shape[1:])
+
+
+class PairedStage(nn.Module):
+    """A `DecoderStage` whose two FFS blocks share their small operations, each of which costs a GPU a launch.
+
+    With `one_d` or `one_m`, that chain comes once a clip rather than once a frame, and is computed only once.
+    """
+
+    def __init__(self, stage: DecoderStage, one_d: bool = False, one_m: bool = False) -> None:
+        super().__init__()
+        self.stage, self.one_d, self.one_m = stage, one_d, one_m
         fuses = (stage.fuse_query, stage.fuse_memory)
         self.gain = nn.Linear(2 * WIDTH, 2 * WIDTH, device="meta")
         self.gain.weight = nn.Parameter(torch.block_diag(*(fuse.fc.weight for fuse in fuses)))
         self.gain.bias = nn.Parameter(torch.cat([fuse.fc.bias for fuse in fuses]) + 1)
 
     def forward(self, d: Tensor, m: Tensor, own: Tensor, around: Tensor) -> tuple[Tensor, Tensor]:
-        stage = self.stage
+        stage, query, memory = self.stage, self.stage.fuse_query, self.stage.fuse_memory
         h, m = stage.spatial(resize(d, own.shape[2:])), stage.temporal(resize(m, own.shape[2:]))
-        spatial = torch.cat([stage.fuse_query.gate(own, h), stage.fuse_memory.gate(around, m)], 1)
+        h = for_each_frame(h) if self.one_d else h
+        memory_gate = for_each_frame(memory.conv_h(m)) if self.one_m else memory.conv_h(m)
+        spatial = torch.cat([query.conv_h(h) * query.conv_l(own), memory_gate * memory.conv_l(around)], 1)
         fused = spatial * self.gain(spatial.mean((2, 3)))[:, :, None, None]
         return stage.merge(torch.cat([h, fused], 1)), m
 

@@ -10,7 +10,6 @@ from runtime import AccuracyError, Engine
 from runtime.spec import Spec
 
 from . import parity
-from .half import LARGEST
 from .job import ON_CPU, SIMULATED, Job, torch_engine
 from .report import Written
 from .tracing import to_program
@@ -25,7 +24,7 @@ class _Rounded(fx.Interpreter):
         value = super().run_node(node)
         if not isinstance(value, Tensor) or getattr(node.meta.get("val"), "dtype", None) != torch.half:
             return value
-        if not value.abs().max() <= LARGEST:
+        if not value.abs().max() <= parity.FP16_LARGEST:
             raise AccuracyError(
                 "This checkpoint's activations could pass FP16's range, and the torch back end cannot mix precisions. "
                 "Export it in FP32, or for TensorRT or ONNX."

@@ -1,16 +1,20 @@
 """From a PyTorch module to a PyTorch program or an ONNX graph."""
 
+from __future__ import annotations
+
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
 import torch
 from torch import nn
 
 from runtime.spec import Spec, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx
 
 OPSET = 20  # The newest that TensorRT 10.3 reads.
 
@@ -73,5 +77,6 @@ def to_onnx(
 
 def describe(model: onnx.ModelProto, spec: Spec) -> bytes:
     """The file's content, with the description that makes it an engine."""
-    onnx.helper.set_model_props(model, {"mam_vsod": spec.dumps()})
+    del model.metadata_props[:]
+    model.metadata_props.add(key="mam_vsod", value=spec.dumps())
     return model.SerializeToString()

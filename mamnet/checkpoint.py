@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from runtime.errors import InputError, first_line
+from runtime.errors import InputError, first_line, require
 from runtime.files import StrPath, atomic
 
 from .network import MMN
@@ -101,9 +100,10 @@ def read_tensors(path: Path) -> object:
         if head.startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer, not a checkpoint. Run `git lfs pull`.")
         file.seek(0)
+        safetensors = require("safetensors.torch") if head[8:10] == b'{"' else None
         try:
-            if head[8:10] == b'{"':
-                return safetensors.torch.load_file(path)
+            if safetensors:
+                return safetensors.load_file(path)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return torch.load(file, map_location="cpu", weights_only=True)

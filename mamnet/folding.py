@@ -1,6 +1,7 @@
 """BatchNorm folded into the convolution before it."""
 
 import copy
+from itertools import pairwise
 from typing import TypeVar
 
 from torch import nn
@@ -13,8 +14,7 @@ def fold_batch_norm(module: Module) -> Module:
     """A copy for inference. In torchvision's ResNet and in ours, each BatchNorm is declared after its convolution."""
     folded = copy.deepcopy(module).eval()
     for parent in list(folded.modules()):
-        children = list(parent.named_children())
-        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
+        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, norm_name, nn.Identity())

@@ -5,6 +5,7 @@ Shapes: B clips of T frames, N frames in all, S the input size.
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -131,12 +132,9 @@ class FFS(nn.Module):
         self.conv_l = nn.Conv2d(low_channels, WIDTH, 3, padding=1)
         self.fc = nn.Linear(WIDTH, WIDTH)
 
-    def gate(self, low: Tensor, high: Tensor) -> Tensor:
-        return self.conv_h(high) * self.conv_l(low)
-
     def forward(self, low: Tensor, high: Tensor) -> Tensor:
         """(N, C, h, w) and (N, 64, h, w) -> (N, 64, h, w)."""
-        spatial = self.gate(low, high)
+        spatial = self.conv_h(high) * self.conv_l(low)
         return spatial * (1 + self.fc(spatial.mean((2, 3))))[:, :, None, None]
 
 
@@ -173,9 +171,7 @@ class Head(nn.Module):
 
     def __init__(self, *channels: int) -> None:
         super().__init__()
-        self.units = nn.ModuleList(
-            Unit(inputs, outputs, 3) for inputs, outputs in zip(channels, channels[1:], strict=False)
-        )
+        self.units = nn.ModuleList(Unit(inputs, outputs, 3) for inputs, outputs in pairwise(channels))
         self.out = nn.Conv2d(channels[-1], 1, 3, padding=1)
 
     def forward(self, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
@@ -247,5 +243,5 @@ class MMN(nn.Module):
         if self.motion_head is None:
             raise ValueError("This network has no motion head.")
         pyramids = self.pyramids(clips)
-        pairs = zip(pyramids, pyramids[1:], strict=False)
+        pairs = pairwise(pyramids)
         return torch.cat([self.motion_head(first + second, clips.shape[2:4]) for first, second in pairs], 1).sigmoid()

@@ -3,11 +3,9 @@
 import logging
 from pathlib import Path
 
-import huggingface_hub
-import safetensors.torch
 import torchvision
 
-from runtime.errors import InputError, first_line
+from runtime.errors import InputError, first_line, require
 
 from . import checkpoint
 from .checkpoint import State
@@ -42,7 +40,9 @@ def save_starter(network: MMN, path: Path = STARTER_FILE) -> None:
         raise InputError("The starter's backbone must be unchanged. Train with --backbone resnet50 --freeze-backbone.")
     ours = {key: value.half() for key, value in state.items() if key not in backbone and value.is_floating_point()}
     checkpoint.from_state(backbone | ours, "The network in FP16")
-    safetensors.torch.save_file(ours, path, {"format_version": "1", "backbone": f"{_REPOSITORY}@{_REVISION}"})
+    require("safetensors.torch").save_file(
+        ours, path, {"format_version": "1", "backbone": f"{_REPOSITORY}@{_REVISION}"}
+    )
 
 
 def load_imagenet(network: MMN, file: Path | None) -> None:
@@ -64,6 +64,7 @@ def _imagenet_state(backbone: str, file: Path | None) -> State:
 def _download(backbone: str) -> State:
     weights = torchvision.models.get_model_weights(backbone)["DEFAULT"]
     url = f"https://huggingface.co/{_REPOSITORY}/resolve/{_REVISION}/{_FILE}" if backbone == "resnet50" else weights.url
+    huggingface_hub = require("huggingface_hub")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         if backbone != "resnet50":

@@ -76,6 +76,10 @@ class Spec:
             **({"next": self.inputs["current"]} if self.stream else {}),
         }
 
+    def require_motion(self) -> None:
+        if not self.motion:
+            raise InputError("This engine has no motion head. Export it with --motion.")
+
     def dumps(self) -> str:
         return _MARKER + json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
 

@@ -96,11 +96,8 @@ class CudaRunner:
             hand_over(self._foreign, _LEGACY_STREAM, self._compute)
             return borrow(array, self.gpu, self._compute)
 
-    def empty(self, shape: tuple[int, ...]) -> DeviceArray:
-        return DeviceArray.empty(shape, self.gpu)
-
     def state(self) -> DeviceArray:
-        state = self.empty(self.spec.outputs["next"].shape)
+        state = DeviceArray.empty(self.spec.outputs["next"].shape, self.gpu)
         with self._lock, self.gpu:
             call("cuMemsetD8Async", state.address, 0, state.nbytes, self._compute)
         return state

@@ -96,13 +96,14 @@ def process_all(
 ) -> Iterator[Outcome]:
     """Yield each input's outcome. `inputs` are files, folder trees, cameras or URLs. `ray` is an address or "local"."""
     settings, path = settings or Settings(), Path(engine).absolute()
-    if settings.mode == "motion" and not read_spec(path).motion:
-        raise InputError("This engine has no motion head. Export it with --motion.")
+    spec = read_spec(path)
+    if settings.mode == "motion":
+        spec.require_motion()
     if settings.background and Path(settings.background).is_file():
         settings = replace(settings, background=str(Path(settings.background).resolve()))
     tasks = plan_tasks([str(source) for source in inputs], Path(folder), settings)
     _protect_inputs(tasks)
-    worker = Worker(path, _digest(path), settings, overwrite, device, threads)
+    worker = Worker(path, hashlib.sha256(path.read_bytes()).hexdigest(), settings, overwrite, device, threads)
     waiting = []
     for task in tasks:
         if outcome := worker.settled(task):
@@ -119,11 +120,6 @@ def process_all(
             yield worker.do(task, progress)
     finally:
         worker.close()
-
-
-def _digest(engine: Path) -> str:
-    read_spec(engine)
-    return hashlib.sha256(engine.read_bytes()).hexdigest()
 
 
 def _protect_inputs(tasks: Sequence[Task]) -> None:

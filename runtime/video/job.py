@@ -60,7 +60,7 @@ def write_output(
     inputs = [name for name in (source, settings.background) if name and is_local(name)]
     _check_target(inputs, path, folder, overwrite)
     if settings.mode == "motion":
-        engine.stream_motion([])
+        engine.spec.require_motion()
     pipeline = Pipeline(engine, settings, stop, progress)
     with scratch_in(path.parent, prefix) as scratch:
         draft = scratch / "draft"

@@ -1,0 +1,56 @@
+"""A back end that many threads may use, and that any of them may close."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from .backends import Backend
+from .cuda.runner import Array
+from .errors import AccuracyError, InputError
+
+Wait = Callable[[], None]
+
+
+class Session:
+    def __init__(self, backend: Backend) -> None:
+        self.spec, self.depth, self._backend = backend.spec, backend.depth, backend
+        self._users, self._closed, self._idle = 0, False, threading.Condition()
+        self._free = weakref.finalize(self, backend.close)
+
+    def close(self) -> None:
+        with self._idle:
+            self._closed = True
+            self._idle.wait_for(lambda: not self._users)
+            self._free()
+
+    @contextmanager
+    def use(self) -> Iterator[Backend]:
+        with self._idle:
+            if self._closed:
+                raise InputError("This engine is closed. Open a new one.")
+            self._users += 1
+        try:
+            yield self._backend
+        finally:
+            with self._idle:
+                self._users -= 1
+                self._idle.notify_all()
+
+    def submit(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> Wait:
+        """Start a run. The returned function waits until `outputs` are filled, and fails if they are not finite."""
+        check = np.empty(self.spec.outputs["check"].at(len(next(iter(inputs.values())))), np.float32)
+        with self.use() as backend:
+            finish = backend.submit(inputs, {**outputs, "check": check})
+
+        def wait() -> None:
+            finish()
+            if not np.isfinite(check).all():
+                raise AccuracyError(
+                    "The engine's result is not finite, so there is no map. "
+                    "Export it again in FP32, or with these frames as --calib."
+                )
+
+        return wait

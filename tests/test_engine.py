@@ -1,0 +1,209 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+
+import numpy as np
+import psutil
+import pytest
+
+import runtime
+from runtime import BackendError, Engine, InputError
+from runtime.backends.pytorch import _load
+from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
+from runtime.clips import cut_clips, cut_overlapping
+from runtime.images import resize
+from runtime.spec import Spec
+
+from .helpers import noise, python, reference
+
+KINDS = {
+    "onnx": ({"motion": True, "max_batch": 2}, "model.onnx", 1e-4),
+    "stream": ({"stream": True, "motion": True, "fp16": True}, "model.onnx", 1e-2),
+    "torch": ({"backend": "torch", "motion": True, "max_batch": 2}, "model.pt2", 1e-4),
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def any_engine(request, exported):
+    options, name, tolerance = KINDS[request.param]
+    with Engine(exported(**options) / name, "cpu") as engine:
+        yield engine, tolerance
+
+
+@pytest.fixture(scope="module")
+def engine(exported):
+    with Engine(exported(**KINDS["onnx"][0]) / "model.onnx", "cpu", threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def stream_engine(exported):
+    with Engine(exported(**KINDS["stream"][0]) / "model.onnx", "cpu", threads=1) as engine:
+        yield engine
+
+
+def test_the_public_api_is_small():
+    assert runtime.__all__ == ["AccuracyError", "BackendError", "Engine", "InputError", "MamError"]
+
+
+def test_any_batch_equals_pytorch(any_engine, small_ckpt):
+    (engine, tolerance), clips = any_engine, noise(3, 4, 64, 64)
+    np.testing.assert_allclose(engine(clips), reference(small_ckpt, clips), atol=tolerance)
+    np.testing.assert_allclose(engine.motion(clips), reference(small_ckpt, clips, motion=True), atol=tolerance)
+    assert (engine(clips[0]).shape, engine(clips[0]).dtype) == ((4, 64, 64), np.float32)
+    assert engine(clips[:0]).shape == (0, 4, 64, 64)
+
+
+def test_the_caller_owns_the_result_and_may_give_any_strides(any_engine):
+    engine, clip = any_engine[0], noise(4, 64, 64)
+    first = engine(clip[:, :, ::-1])
+    saved = first.copy()
+    engine(clip)
+    np.testing.assert_array_equal(first, saved)
+    np.testing.assert_array_equal(first, engine(list(clip[:, :, ::-1].copy())))
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 5, 7, 8, 9, 14])
+def test_stream_cuts_a_video_as_the_authors_do(engine, small_ckpt, length):
+    frames = [noise(40 + t, 90 - t, seed=t) for t in range(length)]
+    small = np.array([resize(frame, 64, 64) for frame in frames])
+    expected = np.zeros((length, 64, 64), np.float32)
+    for start in [*range(0, length - 3, 4), *([max(length - 4, 0)] if length % 4 else [])]:
+        expected[start : start + 4] = reference(small_ckpt, small[None, start : start + 4])[0]
+    for frame, result, want in zip(frames, engine.stream(iter(frames)), expected, strict=True):
+        np.testing.assert_allclose(result, resize(want, *frame.shape[:2]), atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 2, 6])
+def test_stream_engine_gives_motion_as_for_one_long_clip(stream_engine, small_ckpt, length):
+    frames = noise(length, 64, 64)
+    *maps, last = stream_engine.stream_motion(frames)
+    assert not last.any()
+    assert len(maps) == length - 1
+    if maps:
+        np.testing.assert_allclose(maps, reference(small_ckpt, frames[None], motion=True)[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("length", range(1, 12))
+def test_clip_engine_gives_each_frame_the_motion_towards_its_successor(toy, length):
+    frames = noise(length, 64, 64)
+    with Engine(toy) as engine:
+        saliency, motion = (np.array(list(stream(frames))) for stream in (engine.stream, engine.stream_motion))
+    np.testing.assert_allclose(motion, np.abs(np.diff(saliency, axis=0, append=saliency[-1:])), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_clip_crosses_a_cut_and_every_frame_is_kept_once(seed):
+    frames = list(enumerate(np.cumsum(np.random.default_rng(seed).random(30) < 0.2)))
+    for cut in (cut_clips, cut_overlapping):
+        clips = list(cut(frames, lambda a, b: a[1] != b[1]))
+        assert all(len(clip.frames) == 4 and len({scene for _, scene in clip.frames}) == 1 for clip in clips)
+        ends = cut is cut_overlapping
+        assert [f for c in clips for f in c.frames[c.keep] + (c.frames[-1:] if ends and c.ends else [])] == frames
+
+
+def test_a_stream_engines_map_is_one_frame_behind(stream_engine):
+    taken = count()
+    maps = stream_engine.stream(noise(8, 8, seed=next(taken)) for _ in count())
+    assert len(list(islice(maps, 5))) == 5
+    assert next(taken) == 6
+
+
+def test_several_streams_share_an_engine(stream_engine):
+    videos = [noise(5, 64, 64, seed=seed) for seed in range(3)]
+    together = np.array(list(zip(*map(stream_engine.stream, videos), strict=True))).swapaxes(0, 1)
+    np.testing.assert_array_equal(together, [list(stream_engine.stream(video)) for video in videos])
+
+
+def test_a_camera_may_reuse_its_buffer(engine):
+    frames, buffer = noise(6, 64, 64), np.empty((64, 64, 3), np.uint8)
+
+    def camera():
+        for buffer[:] in frames:
+            yield buffer
+
+    np.testing.assert_array_equal(list(engine.stream(camera())), list(engine.stream(frames)))
+
+
+def test_5000_calls_from_threads_give_the_same_results_in_flat_memory(exported):
+    clips, process = noise(4, 4, 32, 32), psutil.Process()
+    with Engine(exported(size=32) / "model.onnx", "cpu", threads=1) as engine, ThreadPoolExecutor(4) as pool:
+        expected = engine(clips)
+
+        def calls(number):
+            return all(pool.map(lambda i: np.array_equal(engine(clips[i % 4]), expected[i % 4]), range(number)))
+
+        assert calls(200)
+        warm = process.memory_info().rss
+        assert all(calls(200) for _ in range(24))
+        assert process.memory_info().rss - warm < 20e6
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [noise(4, 64, 64) / 255, noise(4, 60, 64), noise(3, 64, 64), noise(4, 64, 64).transpose(0, 3, 1, 2), "clip", None],
+)
+def test_a_wrong_clip_is_refused(engine, clip):
+    with pytest.raises(InputError, match=r"Give uint8 RGB \(4, 64, 64, 3\)"):
+        engine(clip)
+
+
+@pytest.mark.parametrize("frame", [noise(8, 8) / 255, noise(8, 8)[..., 0], noise(0, 8), None])
+def test_a_wrong_frame_is_refused(engine, frame):
+    with pytest.raises(InputError, match="Give uint8 RGB"):
+        list(engine.stream([frame]))
+
+
+def test_a_closed_engine_says_so(toy):
+    engine = Engine(toy)
+    engine.close()
+    engine.close()
+    with pytest.raises(InputError, match="closed"):
+        engine(noise(4, 64, 64))
+
+
+def test_motion_needs_an_export_with_it(exported):
+    with Engine(exported(size=32) / "model.onnx") as engine, pytest.raises(InputError, match="--motion"):
+        engine.motion(noise(4, 32, 32))
+
+
+@pytest.mark.parametrize(("device", "error"), [("cuda:99", BackendError), ("gpu", InputError)])
+def test_a_device_that_cannot_be_had_is_an_error(toy, device, error):
+    with pytest.raises(error):
+        Engine(toy, device)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.pt2"])
+@pytest.mark.parametrize("damage", [lambda c: b"", lambda c: c[: len(c) // 2], lambda c: c[len(c) // 2 :]])
+def test_a_damaged_file_is_refused(exported, tmp_path, name, damage):
+    options = KINDS["onnx" if name == "model.onnx" else "torch"][0]
+    (tmp_path / name).write_bytes(damage((exported(**options) / name).read_bytes()))
+    with pytest.raises(InputError, match="again"):
+        Engine(tmp_path / name, "cpu")
+
+
+def test_format_1_is_read_and_a_later_one_is_refused(tmp_path):
+    stored = (
+        b'mam-vsod:{"format":1,"size":64,"max_batch":2,"precision":"fp16","motion":true,"state_size":0,"share_deep":2,'
+        b'"backbone":"resnet18","weights":"ab","drift":0.5,"cpu_only":false,"built_by":"","built_for":""}'
+    )
+    assert Spec.find(stored, tmp_path) == Spec(64, 2, "fp16", True, 0, 2, "resnet18", "ab", 0.5)
+    with pytest.raises(InputError, match="Upgrade"):
+        Spec.find(stored.replace(b'"format":1', b'"format":2'), tmp_path)
+
+
+def test_the_torch_back_end_fuses_every_convolution_with_its_relu(exported):
+    graph = fuse_convolutions(_load(exported(backend="torch", fp16=True) / "model.pt2")).graph
+    fused = [node for node in graph.nodes if node.target is conv_relu]
+    assert (len(fused), sum(node.args[0] is not None for node in fused)) == (17 + 4 + 1 + 9, 8)
+
+
+def test_the_runtime_can_be_vendored_and_loads_neither_torch_nor_cuda(toy, tmp_path):
+    shutil.copytree(runtime.__path__[0], tmp_path / "app" / "vendored")
+    code = f"""
+from app.vendored import Engine
+assert not {{"cuda", "tensorrt_rtx", "onnxruntime", "cv2", "av"}} & set(sys.modules)
+import numpy
+print(Engine({str(toy)!r}, "cpu")(numpy.zeros((4, 64, 64, 3), "uint8")).shape)"""
+    result = python(code, without=["torch", "runtime", "mamnet"], cwd=tmp_path)
+    assert result.stdout == "(4, 64, 64)\n", result.stderr

@@ -1,0 +1,219 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from benchmarks.macs import deployed_gmacs
+from export import parity, pipeline
+from export.cli import export_main
+from export.half import simulate, to_half
+from export.options import Options
+from export.publish import publishing
+from runtime import AccuracyError, Engine
+from runtime.backends.cpu_graph import for_cpu
+from runtime.backends.onnxruntime import cpu_runner
+from runtime.images import read_image, resize
+from runtime.spec import read_spec
+
+from .golden import seeded
+from .helpers import ROOT, SHARED, fails, golden, kept, needs_shared, noise, python, reference, seeded_state, snapshot
+
+
+def simulated(model, spec):
+    return Engine(cpu_runner(spec, simulate(model), as_written=True))
+
+
+def test_fp32_engine_matches_the_golden_arrays(exported, golden_ckpt):
+    clip, expected = seeded.clip(1), golden(1)
+    with Engine(exported(ckpt=golden_ckpt(1), size=288, motion=True) / "model.onnx", "cpu") as engine:
+        np.testing.assert_allclose(kept(engine(clip)), expected["saliency"], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(kept(engine.motion(clip)[1]), expected["motion"], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(kept(list(engine.stream(clip[:1]))), expected["saliency_1_frame"], atol=1e-4, rtol=0)
+
+
+def test_stream_engine_equals_the_whole_video_as_one_clip(exported, golden_ckpt):
+    with Engine(exported(ckpt=golden_ckpt(2), size=288, stream=True) / "model.onnx", "cpu") as engine:
+        maps = list(engine.stream(seeded.clip(2, 7)))
+    np.testing.assert_allclose(kept(maps), golden(2)["saliency_7_frames"], atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def fp16(exported, golden_ckpt):
+    return exported(ckpt=golden_ckpt(1), size=288, fp16=True, backend="tensorrt")
+
+
+def test_fp16_arithmetic_stays_near_the_golden_arrays(fp16):
+    path = fp16 / "model.onnx"
+    error = np.abs(kept(simulated(onnx.load(path), read_spec(path))(seeded.clip(1))) - golden(1)["saliency"]).mean()
+    assert 1e-5 < error <= 1e-3
+
+
+def test_the_fp16_plan_is_small_and_all_fp16(fp16):
+    plan = json.loads((fp16 / "model.json").read_text())["files"]["model.plan"]
+    if not plan["built_by"].startswith("tensorrt_rtx"):
+        pytest.skip("only TensorRT-RTX logs its layers")
+    assert plan["layers"] <= 180
+    assert plan["convolutions"] == {"fp16": 131}
+
+
+def test_the_files_macs_are_those_reported(fp16):
+    graph = onnx.load(fp16 / "model.onnx").graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.value_info}
+    shapes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    depth = {"Conv": lambda n: math.prod(shapes[n.input[1]][1:])}
+    depth["MatMul"] = depth["Gemm"] = lambda n: shapes[n.input[0]][-1]
+    macs = sum(math.prod(shapes[n.output[0]]) * depth[n.op_type](n) for n in graph.node if n.op_type in depth)
+    assert macs / 1e9 == pytest.approx(deployed_gmacs(read_spec(fp16 / "model.onnx")), rel=1e-3)
+
+
+@needs_shared
+def test_real_frames_go_from_checkpoint_to_maps(fp16, golden_ckpt):
+    frames = [read_image(path) for path in sorted((SHARED / "davis-val/dog/Imgs").iterdir())[:4]]
+    expected = reference(golden_ckpt(1), np.stack([resize(frame, 288, 288) for frame in frames])[None])[0]
+    with Engine(fp16 / "model.onnx") as engine:
+        for saliency, small in zip(engine.stream(frames), expected, strict=True):
+            assert np.abs(saliency - resize(small, 480, 854)).mean() < 1e-3
+
+
+def test_files_hold_no_path_of_this_machine(exported):
+    for path in (exported(motion=True, max_batch=2) / "model.onnx", exported(backend="torch", fp16=True) / "model.pt2"):
+        assert str(ROOT).encode() not in path.read_bytes()
+
+
+def test_fp16_stays_finite_where_activations_pass_its_range(tmp_path, small_ckpt):
+    state = seeded_state("resnet18")
+    for key in ("weight", "bias"):
+        state[f"encoder.layer2.1.bn1.{key}"] *= 1e6
+    state["encoder.layer2.1.conv2.weight"] /= 1e6
+    torch.save(state, tmp_path / "loud.pth")
+    report = pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=64))
+    assert report.files[0].details["kept_in_fp32"] == ["encoder.resnet.layer2.1.conv1", "encoder.resnet.layer2.1.conv2"]
+    model, clips = onnx.load(tmp_path / "model.onnx"), noise(1, 4, 64, 64)
+    assert np.abs(simulated(model, report.spec)(clips) - reference(small_ckpt, clips)).mean() < 1e-3
+
+    onnx_fp32 = onnx.load_from_string(cpu_form(model))
+    with np.errstate(over="ignore"), pytest.raises(AccuracyError, match="not finite"):
+        simulated(to_half(onnx_fp32, []), report.spec)(clips)
+    with pytest.raises(AccuracyError, match="cannot mix precisions"):
+        pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=32, backend="torch"))
+
+
+def cpu_form(model):
+
+    return for_cpu(model.SerializeToString())
+
+
+def test_a_cpu_computes_an_fp16_file_in_fp32(fp16):
+    graph = onnx.load_from_string(cpu_form(onnx.load(fp16 / "model.onnx"))).graph
+    types = {tensor.data_type for tensor in graph.initializer} | {
+        v.type.tensor_type.elem_type for v in graph.value_info
+    }
+    assert onnx.TensorProto.FLOAT16 not in types
+
+
+def test_parity_notices_a_wrong_border(exported):
+    maps = np.full((1, 4, 288, 288), 0.5, np.float32)
+    shifted = maps.copy()
+    shifted[..., 0] += 0.1
+    error = parity.compare({"saliency": shifted}, {"saliency": maps})
+    assert error.mean < parity.FP16_MEAN
+    assert not error.within(read_spec(exported(backend="torch", fp16=True) / "model.pt2"))
+
+
+@pytest.mark.parametrize("failure", [AccuracyError("off"), KeyboardInterrupt()])
+def test_a_failed_export_leaves_the_earlier_files(exported, small_ckpt, tmp_path, monkeypatch, failure):
+    shutil.copytree(exported(motion=True, max_batch=2), tmp_path, dirs_exist_ok=True)
+    before = snapshot(tmp_path)
+
+    def write_then_fail(job):
+        (job.staging / "model.onnx").write_bytes(b"half done")
+        raise failure
+
+    monkeypatch.setattr("export.onnx_files.write_onnx", write_then_fail)
+    with pytest.raises(type(failure)):
+        pipeline.export_model(Options(small_ckpt, tmp_path, size=32, backend="onnx"))
+    assert snapshot(tmp_path) == before
+    assert len(list(tmp_path.iterdir())) == len(before)
+
+
+@pytest.mark.parametrize("step", range(5))
+def test_an_interrupt_between_renames_restores_the_earlier_files(toy, tmp_path, monkeypatch, step):
+    for name in ("model.onnx", "model.plan", "model.json"):
+        shutil.copy(toy, tmp_path / name)
+    before, rename, calls = snapshot(tmp_path), Path.replace, iter(range(99))
+
+    def interrupted(path, target):
+        rename(path, target)
+        if next(calls) == step:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt), publishing(tmp_path) as staging:
+        (staging / "model.pt2").write_bytes(b"new")
+        (staging / "model.json").write_bytes(b"new")
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(("earlier_export", "left"), [(True, set()), (False, {"model.pt2"})])
+def test_only_an_earlier_exports_files_are_removed(toy, tmp_path, earlier_export, left):
+    (tmp_path / "model.pt2").write_bytes(toy.read_bytes() if earlier_export else b"someone else's")
+    (tmp_path / "notes.txt").write_bytes(b"mine")
+    with publishing(tmp_path) as staging:
+        (staging / "model.onnx").write_bytes(b"new")
+    assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", "notes.txt"} | left
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--ckpt", "absent.pth"], "no checkpoint file at absent.pth"),
+        (["--size", 100], "multiple of 32"),
+        (["--size", 4096], "multiple of 32"),
+        (["--max-batch", 0], "--max-batch is 0"),
+        (["--int8"], "Add --calib"),
+        (["--share-deep", 2], "Add --calib"),
+        (["--share-deep", 3], "Give 2 or 4"),
+        (["--share-deep", 2, "--stream", "--calib", "x"], "--stream has no clips"),
+        (["--int8", "--calib", "x", "--tolerance", "nan"], "Give 0 to 1"),
+        (["--target", "sm90"], "no target sm90"),
+        (["--out", f"{__file__}/out"], "Cannot write to the folder"),
+    ],
+)
+def test_bad_options_get_one_line(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in fails(export_main, *arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_motion_needs_a_motion_head(tmp_path):
+    torch.save(seeded_state("resnet18", motion=False), tmp_path / "plain.pth")
+    assert "no motion head" in fails(export_main, "--ckpt", tmp_path / "plain.pth", "--motion", "--out", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("without", "arguments", "message"),
+    [
+        (["torch"], [], 'pip install ".[export]"'),
+        (["onnxruntime"], [], 'pip install ".[cpu]"'),
+        (["tensorrt", "tensorrt_rtx"], ["--backend", "tensorrt"], "gpu or rtx extra"),
+    ],
+)
+def test_a_missing_extra_is_named(tmp_path, without, arguments, message):
+    result = python("from export.cli import export_main; export_main()", *arguments, without=without, cwd=tmp_path)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_the_torch_back_end_needs_neither_onnx_nor_pyav(small_ckpt, tmp_path):
+    arguments = ["--ckpt", small_ckpt, "--backend", "torch", "--size", 32, "--stream", "--motion", "--out", tmp_path]
+    without = ["onnx", "onnxruntime", "onnxscript", "av", "huggingface_hub", "safetensors"]
+    result = python("from export.cli import export_main; export_main()", *arguments, without=without)
+    assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"model.pt2", "model.json"}
