@@ -27,7 +27,7 @@ class Latency:
 
 
 def take_turns(runners: Sequence[Runner], runs: int) -> list[tuple[Latency, Latency | None]]:
-    """Host to host, and compute alone on a GPU. Taking turns gives every runner the same heat and the same neighbours."""
+    """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions."""
     samples: list[tuple[list[float], list[float]]] = [([], []) for _ in runners]
     warm_up = 5 if any(runner.compute for runner in runners) else 1
     for _ in range(warm_up + runs):

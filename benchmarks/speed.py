@@ -90,7 +90,8 @@ def benchmark(
                             "name": contender.name, "ours": contender.ours, "library": runner.library,
                             "precision": contender.precision, "gmacs": deployed_gmacs(own) if own else stock_gmacs,
                             "host_to_host": asdict(host), "compute": compute and asdict(compute), "fps": {},
-                            "error": asdict(error), "parity": error.within(own) if own else None, "peak_memory_mb": None,
+                            "error": asdict(error), "parity": error.within(own) if own else None,
+                            "peak_memory_mb": None,
                         }  # fmt: skip
                     rows[contender.name]["fps"][str(batch)] = 1000 * batch * CLIP_FRAMES / host.median_ms
             if batch == 1 and memory:

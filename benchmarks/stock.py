@@ -47,7 +47,7 @@ def _quantise(model: onnx.ModelProto, clips: np.ndarray) -> onnx.ModelProto:
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         quantization.quantize_static(
-            source, target, Reader(), per_channel=True, reduce_range=True, activation_type=quantization.QuantType.QUInt8,
-            op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool"],
+            source, target, Reader(), per_channel=True, reduce_range=True,
+            activation_type=quantization.QuantType.QUInt8, op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool"],
         )  # fmt: skip
         return onnx.load(target)

@@ -45,13 +45,12 @@ def print_speed(result: dict[str, Any]) -> None:
     )
     print("Speed-up is over the fastest floating-point baseline. Error is against PyTorch FP32, on a synthetic clip.")
     print(
-        f"Published: {paper['backbone']} at {paper['size']}, on an {paper['hardware']}, and {paper['batched_fps']} FPS batched."
+        f"Published: {paper['backbone']} at {paper['size']}, on an {paper['hardware']}, "
+        f"and {paper['batched_fps']} FPS batched."
     )
     if peak := result["peak_tmacs"]:
         share = max(rows[0]["fps"].values()) / 4 * rows[0]["gmacs"] / (1000 * peak)
-        print(
-            f"At its best batch, {rows[0]['name']} does {share:.0%} of this GPU's measured FP16 peak of {peak:.0f} TMAC/s."
-        )
+        print(f"At best, {rows[0]['name']} does {share:.0%} of this GPU's measured FP16 peak of {peak:.0f} TMAC/s.")
 
 
 def print_scores(results: list[dict[str, Any]]) -> None:

@@ -40,7 +40,7 @@ class Footage:
 
 
 def choose(paths: Sequence[Path], size: int, calibrate: bool, moving: bool) -> Footage:
-    """Pick clips for the gate, and if `calibrate` others for calibration. `moving` admits only unbroken, moving shots."""
+    """Clips for the gate, and if `calibrate` others for calibration. `moving` admits only unbroken, moving shots."""
     sources = [source for path in dict.fromkeys(paths) for source in _sources(path)]
     sources = [sources[index] for index in _spread(len(sources), CANDIDATES)]
     with ThreadPoolExecutor(4) as pool:

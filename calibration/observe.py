@@ -58,7 +58,9 @@ def observe(
     watched.CopyFrom(model)
     graph = watched.graph
     del graph.node[:]
-    graph.initializer.extend(numpy_helper.from_array(np.int64(v), f"observe.{k}") for k, v in _CONSTANTS.items())
+    graph.initializer.extend(
+        numpy_helper.from_array(np.array(v, np.int64), f"observe.{k}") for k, v in _CONSTANTS.items()
+    )
     for node in model.graph.node:
         graph.node.append(node)
         for tensor in node.output:

@@ -3,6 +3,8 @@
 import cv2
 import numpy as np
 
+from mamnet.metrics import to_grey
+
 from .gate import Gate, Verdict, disagreement
 
 ROWS = 4
@@ -15,7 +17,7 @@ def worst_frames(gate: Gate, verdict: Verdict) -> bytes:
     for clip in np.argsort(-gaps.max(1))[:ROWS]:
         at = clip, gaps[clip].argmax()
         maps = gate.reference[at], verdict.maps[at], np.abs(verdict.maps[at] - gate.reference[at])
-        rows.append(np.hstack([gate.clips[at][..., ::-1], *(np.uint8(255 * m)[..., None].repeat(3, 2) for m in maps)]))
+        rows.append(np.hstack([gate.clips[at][..., ::-1], *(to_grey(m)[..., None].repeat(3, 2) for m in maps)]))
     size = len(rows[0])
     header = np.full((24, 4 * size, 3), 255, np.uint8)
     for column, title in enumerate(("frame", "FP32", "engine", "difference")):

@@ -45,8 +45,9 @@ def measure(
 ) -> Statistics:
     """Statistics of `tensors`, and channel means of the 4-axis `images`. They are cached by graph and pixels."""
     key = hashlib.sha256(model.graph.SerializeToString())
-    for part in (*clips, " ".join(tensors).encode()):
-        key.update(bytes(part))
+    key.update(" ".join(tensors).encode())
+    for clip in clips:
+        key.update(clip.tobytes())
     path = cache_folder() / f"ranges-v{FORMAT}" / f"{key.hexdigest()[:32]}.npz"
     kinds = {"low": tensors, "high": tensors, "histogram": tensors, "channel_mean": images}
     with suppress(OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:

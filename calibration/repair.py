@@ -39,7 +39,7 @@ def repair(
     clips: np.ndarray,
     say: Callable[[str], None],
 ) -> Repair:
-    """The first attempt that passes, or else the best. Sensitivity is measured on calibration's `clips`, not the gate's."""
+    """The first attempt that passes, or else the best. Sensitivity is measured on calibration's `clips`."""
 
     def attempt(kept: list[str]) -> Repair:
         with engine_keeping(kept) as engine:

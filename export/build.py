@@ -40,7 +40,7 @@ def build(onnx: StrPath, output: StrPath | None = None, targets: Sequence[str] =
 def check_plan(
     plan: Plan, draft: Path, path: Path, reference: parity.Maps | None, against: str, for_other_gpu: bool
 ) -> Written:
-    """Run the plan if this machine can, and compare it with the `reference` maps of the probe clips if there are any."""
+    """Run the plan if this machine can, and compare it with any `reference` maps of the probe clips."""
     details: dict[str, Any] = {"built_by": plan.spec.built_by, "built_for": plan.spec.built_for}
     written = Written(path, details=details | {"layers": plan.layers, "convolutions": plan.convolutions})
     if plan.convolutions:

@@ -1,20 +1,17 @@
 """From an ONNX graph to a TensorRT plan: one strongly typed path for TensorRT 10, 11 and RTX."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from runtime import BackendError, InputError
-from runtime.backends.tensorrt_library import Library, Log, installed, library, no_library
+from runtime.backends.tensorrt_library import Library, installed, library, no_library
 from runtime.cuda.driver import Device, has_gpu
 from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec
 
-_WIDEST_FIRST = ("fp32", "fp16", "int8")
-_CONVOLUTION = re.compile(r"LayerType: (correlation|(gemm|runtime_fusion).*gemm_from_conv1x1)")
-_LOGGED_TYPES = {"Float": "fp32", "Half": "fp16", "Int8": "int8"}
+from .plan_types import asked_types, check_types
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,6 @@ class Plan:
     spec: Spec
     layers: int | None
     convolutions: dict[str, int]
-    log: list[str]
 
 
 def find_builder(targets: Sequence[str] = ()) -> Library:
@@ -82,17 +78,22 @@ def build_plan(builder: Library, graph: bytes, spec: Spec, targets: Sequence[str
             )
         network.name = spec.dumps()
         config = _configure(builder, factory, spec, targets, network.get_input(0).shape[0] < 0)
-        timings = config.create_timing_cache(builder.read_cache("timings"))
-        if timings is None or not config.set_timing_cache(timings, False):  # Damaged, or from another GPU.
-            config.set_timing_cache(timings := config.create_timing_cache(b""), False)
+        timings = None if builder.rtx else _attach_timings(builder, config)  # RTX times nothing while it builds.
         content = factory.build_serialized_network(network, config)
         if content is None:
-            raise BackendError(f"{builder.version} cannot build the plan ({log.failure()}). Try a smaller --max-batch.")
-        builder.write_cache("timings", timings.serialize())
+            raise BackendError(f"{builder.version} cannot build it ({log.failure()}). Try a smaller --max-batch.")
+        if timings is not None:
+            builder.write_cache("timings", timings.serialize())
     layers = [line for line in log.lines if "LayerType:" in line] if builder.rtx else []
-    built = Counter(_logged_type(line) for line in layers if _CONVOLUTION.search(line))
-    _check_types(_asked_types(trt, network), built, log)
-    return Plan(bytes(content), spec, len(layers) or None, dict(built), log.lines)
+    built = check_types(asked_types(trt, network), layers, log.lines)
+    return Plan(bytes(content), spec, len(layers) or None, dict(Counter(built.values())))
+
+
+def _attach_timings(builder: Library, config: Any) -> Any:
+    timings = config.create_timing_cache(builder.read_cache("timings"))
+    if timings is None or not config.set_timing_cache(timings, False):  # Damaged, or from another GPU.
+        config.set_timing_cache(timings := config.create_timing_cache(b""), False)
+    return timings
 
 
 def _configure(builder: Library, factory: Any, spec: Spec, targets: Sequence[str], free_batch: bool) -> Any:
@@ -111,28 +112,3 @@ def _configure(builder: Library, factory: Any, spec: Spec, targets: Sequence[str
             profile.set_shape(name, tensor.at(1), tensor.shape, tensor.shape)
         config.add_optimization_profile(profile)
     return config
-
-
-def _logged_type(line: str) -> str:
-    found = re.search(r"Datatype: (\w+)", line)
-    return _LOGGED_TYPES.get(found[1], found[1]) if found else "unknown"
-
-
-def _asked_types(trt: Any, network: Any) -> Counter[str]:
-    layers = [network.get_layer(index) for index in range(network.num_layers)]
-    dequantised = {layer.get_output(0).name for layer in layers if layer.type == trt.LayerType.DEQUANTIZE}
-    inputs = [layer.get_input(0) for layer in layers if layer.type == trt.LayerType.CONVOLUTION]
-    return Counter("int8" if x.name in dequantised else "fp16" if x.dtype == trt.float16 else "fp32" for x in inputs)
-
-
-def _check_types(asked: Counter[str], built: Counter[str], log: Log) -> None:
-    """TensorRT builds floating-point convolutions without a word where it dislikes their quantisation."""
-    if any("Defaulting to INT8" in line for line in log.lines):
-        raise BackendError("TensorRT would misread this graph's uint8 quantisation. Build from model.trt.onnx.")
-    for count in (1, 2):
-        wide = _WIDEST_FIRST[:count]
-        if (extra := sum(built[kind] - asked[kind] for kind in wide)) > 0:
-            raise BackendError(
-                f"TensorRT built {extra} more convolutions in {' or '.join(wide)} than the graph asks for. "
-                "Try another TensorRT version."
-            )

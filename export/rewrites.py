@@ -81,7 +81,7 @@ class MixedHead(nn.Module):
         self.resize_conv = ResizeConv(size)
         self.rest = nn.Sequential(*rest)
         self.out_taps = nn.Parameter(head.out.weight[0].flatten(1).T.contiguous())
-        self.out_bias = head.out.bias
+        self.out_bias = head.out.get_parameter("bias")
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
         x = F.relu(self.resize_conv(maps, list(self.taps), self.bias))

@@ -68,9 +68,8 @@ def main(
             with Engine(engine, device, threads) as opened:
                 start = time.perf_counter()
                 frames = process(source, output, opened, settings, overwrite, progress)
-            say(
-                f"Wrote {output}: {frames} frames at {frames / (time.perf_counter() - start):.1f} FPS on {opened.device}"
-            )
+            rate = frames / (time.perf_counter() - start)
+            say(f"Wrote {output}: {frames} frames at {rate:.1f} FPS on {opened.device}")
             return
 
         counts: Counter[str] = Counter()

@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -75,7 +76,7 @@ def exported(once, small_ckpt):
     """exported(**options): the folder of an export, by default of the small network at size 64, as ONNX."""
 
     def get(**options):
-        name = "-".join(f"{key}={Path(str(value)).parent.name or value}" for key, value in sorted(options.items()))
+        name = hashlib.sha256(repr(sorted(options.items())).encode()).hexdigest()[:12]
         settings = {"ckpt": small_ckpt, "size": 64, "backend": "onnx"} | options
         return once(f"export-{name}", lambda folder: export_model(Options(out=folder, **settings)))
 

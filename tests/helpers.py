@@ -26,7 +26,7 @@ def seeded_state(backbone, seed=1, motion=True):
     with torch.device("meta"):
         shapes = {checkpoint._authors_key(k): v.shape for k, v in MMN(backbone, motion).state_dict().items()}
     for key, shape in shapes.items():
-        # Damping each block's last layer keeps activations at a trained network's scale, as bn3 does in the golden files.
+        # Damping each block's last layer keeps activations at a trained scale, as bn3 does in the golden files.
         gain = 0.25 if key.endswith("bn2.weight") and backbone in ("resnet18", "resnet34") else 1
         state[key] = torch.from_numpy(np.array(seeded.tensor(seed, key, tuple(shape)) * gain))
     return state

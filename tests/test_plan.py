@@ -1,14 +1,14 @@
 import shutil
-from collections import Counter
+import warnings
 
 import pytest
 
 from export import plan
 from export.build import build
 from export.cli import build_main
+from export.plan_types import check_types
 from runtime import BackendError, Engine, InputError
 from runtime.backends.tensorrt import cannot_load
-from runtime.backends.tensorrt_library import Log
 from runtime.cuda.driver import has_gpu
 from runtime.spec import read_spec
 
@@ -35,7 +35,7 @@ def built(exported, once):
 
 def test_a_plan_is_plain_and_describes_itself(built):
     spec = read_spec(built)
-    assert built.read_bytes().startswith(b"ftrt")
+    assert built.read_bytes().startswith((b"ftrt", b"vtrt"))
     assert (spec.built_for, spec.max_batch, spec.motion) == ("sm86 sm89", 2, True)
     assert [path.name for path in built.parent.iterdir()] == ["model.plan"]
 
@@ -75,9 +75,16 @@ def test_build_never_replaces_its_input(toy, tmp_path):
     assert "End its name in .plan" in fails(build_main, source, "-o", source)
 
 
-@pytest.mark.parametrize(
-    ("asked", "built"), [({"fp16": 5}, {"fp16": 4, "fp32": 1}), ({"int8": 4, "fp16": 1}, {"int8": 3, "fp16": 2})]
-)
-def test_wider_convolutions_than_asked_for_are_an_error(asked, built):
-    with pytest.raises(BackendError, match="built 1 more convolutions"):
-        plan._check_types(Counter(asked), Counter(built), Log())
+@pytest.mark.parametrize(("asked", "logged"), [("fp16", "Float"), ("int8", "Half")])
+def test_a_wider_convolution_than_asked_for_is_an_error(asked, logged):
+    line = f"LayerType: correlation, Inputs: [ {{ Datatype: {logged} }}], Metadata: [ONNX Layer: stem]"
+    with pytest.raises(BackendError, match=r"built 1 convolutions wider.*stem"):
+        check_types({"stem": asked}, [line], [line])
+
+
+def test_a_damaged_timing_cache_is_replaced():
+    builder = plan.find_builder(["sm89"])
+    builder.write_cache("timings", b"damaged")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # RTX takes these calls and does nothing with them.
+        assert plan._attach_timings(builder, builder.trt.Builder(builder.logger).create_builder_config()) is not None

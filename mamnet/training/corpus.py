@@ -70,5 +70,5 @@ def _inspect(video: Video) -> dict[Path, float]:
                     f"{label} is {mask.shape[1]}x{mask.shape[0]} but its frame is {width}x{height}. "
                     "Save the mask in the frame's shape."
                 )
-            area[label] = np.count_nonzero(mask > 128) / mask.size
+            area[label] = float((mask > 128).mean())
     return area

@@ -61,7 +61,6 @@ def _initial_network(settings: Settings) -> MMN:
         network = pretrained.load_network(settings.ckpt, settings.backbone_file)
         if settings.backbone not in (None, network.backbone):
             raise InputError(f"{settings.ckpt} has {network.backbone}, not {settings.backbone}. Leave --backbone out.")
-    # A checkpoint never gains a motion head that was not trained.
     if network.motion_head is None and any(stage.frames > 1 for stage in settings.stages()):
         network.motion_head = MotionHead()
     return network
@@ -157,9 +156,8 @@ class _Run:
         score = validate(objective, self.corpus.held_out, self.ranks.device) if self.corpus.held_out else None
         if stage.stride == 1 and (score is None or score.s_measure >= self.position.best):
             self.position.best = score.s_measure if score else -1
-            checkpoint.save(
-                self.network, self.settings.out / "best.pth", motion=stage.frames > 1 or stage is self.stages[-1]
-            )
+            # Stills do not train the motion head, so after them it no longer fits the decoder.
+            checkpoint.save(self.network, self.settings.out / "best.pth", motion=stage.frames > 1)
         return score
 
     def save(self) -> None:

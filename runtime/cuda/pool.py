@@ -33,7 +33,7 @@ class Pool(ExitStack):
     def pinned(self, tensor: TensorSpec) -> np.ndarray:
         address = int(self._own(call("cuMemHostAlloc", byte_size(tensor), 0), "cuMemFreeHost"))
         content = (ctypes.c_byte * byte_size(tensor)).from_address(address)
-        return np.frombuffer(content, tensor.dtype).reshape(tensor.shape)
+        return np.ctypeslib.as_array(content).view(tensor.dtype).reshape(tensor.shape)
 
     def stream(self) -> int:
         flags = int(bindings().CUstream_flags.CU_STREAM_NON_BLOCKING)

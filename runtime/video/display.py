@@ -12,7 +12,7 @@ from .picture import BT601, BT709, FULL, LIMITED, RGB, UNSPECIFIED
 
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and the two P3s.
-_MATRICES = {BT709: BT709, BT601: BT601, 6: BT601}
+_SMPTE_170M = 6  # Another name for BT.601's matrix.
 
 Filters = tuple[tuple[str, str], ...]
 
@@ -45,7 +45,8 @@ def _orientation(frame: av.VideoFrame) -> Filters:
 class Display:
     """Gives one frame for each that it is given, in order. Deinterlacing holds one back until the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, codec: str = "") -> None:
+        self._hides_colour = codec != "gif"  # FFmpeg shows a GIF's transparency as white, as a browser does.
         self._setup: _Setup | None = None
         self._graph: av.filter.Graph | None = None
         self._interlaced = False
@@ -80,6 +81,8 @@ class Display:
         if not is_rgb and frame.colorspace in (RGB, UNSPECIFIED):
             # Players take untagged HD as BT.709, and smaller sizes as BT.601.
             frame.colorspace = BT709 if frame.width >= 1280 or frame.height > 576 else BT601
+        if frame.colorspace == _SMPTE_170M:
+            frame.colorspace = BT601
         if not is_rgb and frame.color_range != FULL:
             frame.color_range = FULL if pixels.name.startswith("yuvj") else LIMITED
         self._interlaced |= bool(frame.interlaced_frame)
@@ -90,16 +93,17 @@ class Display:
         layout = "gbrp" if is_rgb else "yuv420p" if halved else "yuv444p"
         filters: Filters = (("bwdif", "mode=send_frame:deint=interlaced"),) if self._interlaced else ()
         scale = "flags=bicubic+accurate_rnd+full_chroma_int"
-        if pixels.has_palette or any(component.is_alpha for component in pixels.components):
+        if self._hides_colour and (pixels.has_palette or any(part.is_alpha for part in pixels.components)):
             # What is transparent shows as black, whatever colour the file hides there.
             filters += (("scale", scale), ("format", "gbrap"), ("premultiply", "inplace=1"))
             layout = "gbrp"
         if frame.color_trc in _HDR_TRANSFERS or frame.color_primaries in _WIDE_PRIMARIES:
-            scale += ":out_transfer=bt709:out_primaries=bt709:intent=perceptual"
+            intent = "perceptual" if frame.color_trc in _HDR_TRANSFERS else "relative_colorimetric"
+            scale += f":out_transfer=bt709:out_primaries=bt709:intent={intent}"
         if layout != "gbrp":
-            matrix = "bt601" if _MATRICES.get(frame.colorspace) == BT601 else "bt709"
+            matrix = "bt601" if frame.colorspace == BT601 else "bt709"
             scale += f":out_color_matrix={matrix}:out_range={'pc' if frame.color_range == FULL else 'tv'}"
-        plain = pixels.name.replace("yuvj", "yuv") == layout and (is_rgb or frame.colorspace in _MATRICES)
+        plain = pixels.name.replace("yuvj", "yuv") == layout and (is_rgb or frame.colorspace in (BT601, BT709))
         if not plain or "intent" in scale:
             filters += (("scale", scale), ("format", layout))
         # Flipping upside down only negates a stride, which NumPy cannot be given.

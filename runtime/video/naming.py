@@ -33,6 +33,8 @@ def plan_tasks(inputs: Sequence[str], folder: Path, settings: Settings) -> list[
             places[given] = Path(stem_of(given))
             continue
         root = Path(given)
+        if root.resolve() == folder.resolve():
+            raise InputError(f"In {folder}, outputs could not be told from inputs. Choose another output folder.")
         try:
             found = find_inputs(root, skip=folder)
         except InputError:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import cast
 
 import av
 import numpy as np
@@ -32,7 +33,7 @@ class Picture:
         return float(self.pts * self.time_base)
 
     def for_network(self, size: int) -> np.ndarray:
-        """uint8 RGB (size, size, 3). Resizing commutes with the colour matrix, so only this small image is converted."""
+        """uint8 RGB (size, size, 3). Resizing commutes with the colour matrix, so only this image is converted."""
         small = [resize(plane, size, size) for plane in planes(self.frame)]
         if self.frame.format.is_rgb:
             return np.stack([small[2], small[0], small[1]], 2)
@@ -43,7 +44,10 @@ class Picture:
 
 def planes(frame: av.VideoFrame) -> list[np.ndarray]:
     """Views of an 8-bit planar frame: Y, U, V or G, B, R, then perhaps alpha."""
-    return [np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width] for plane in frame.planes]
+    return [
+        np.frombuffer(cast(bytes, plane), np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        for plane in frame.planes
+    ]
 
 
 def convert(frame: av.VideoFrame, layout: str, matrix: int) -> av.VideoFrame:
@@ -51,13 +55,12 @@ def convert(frame: av.VideoFrame, layout: str, matrix: int) -> av.VideoFrame:
     to_rgb = matrix == RGB
     if frame.format.name == layout and (to_rgb or (frame.colorspace, frame.color_range) == (matrix, LIMITED)):
         return frame
-    names = {BT709: "ITU709", RGB: "ITU709"}
-    source = names.get(frame.colorspace, "ITU601")
+    source = BT709 if frame.colorspace in (BT709, RGB) else BT601
     return VideoReformatter().reformat(
         frame,
         format=layout,
         src_colorspace=source,
-        dst_colorspace=source if to_rgb else names.get(matrix, "ITU601"),
+        dst_colorspace=source if to_rgb else matrix,
         src_color_range=FULL if frame.format.is_rgb else frame.color_range,
         dst_color_range=FULL if to_rgb else LIMITED,
         interpolation=_PRECISE,

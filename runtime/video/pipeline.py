@@ -37,7 +37,7 @@ class Pipeline:
 
     def run(self, source: str, path: Path, kind: str, folder: bool) -> None:
         with ExitStack() as stack:
-            stack.callback(lambda: self._sink and self._sink.abandon())
+            stack.callback(lambda: self._sink.abandon() if self._sink else None)
             pictures = stack.enter_context(closing(ahead(self._read(source, path, kind, folder), DEPTH, self.stop)))
             results = stack.enter_context(closing(ahead(self._infer(pictures), DEPTH)))
             # Without this, a failure below would wait for a stalled source's next frame.

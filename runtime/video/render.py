@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import av
 import cv2
@@ -21,7 +22,7 @@ _TO_LIMITED = np.linspace(16, 235, 256).round().astype(np.uint8)
 
 
 class Renderer:
-    """`layout` is yuv420p or yuv444p with a `matrix`, or gbrp. A cut-out adds an alpha plane, and RGB masks are grey."""
+    """`layout` is yuv420p or yuv444p with a `matrix`, or gbrp. A cut-out adds alpha, and an RGB mask is grey."""
 
     def __init__(self, settings: Settings, layout: str, matrix: int) -> None:
         self.mode, self.layout, self.matrix = settings.mode, layout, matrix
@@ -75,8 +76,8 @@ class Renderer:
             rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
             top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
             way = cv2.INTER_AREA if scale > 1 else cv2.INTER_CUBIC
-            image = cv2.resize(image[top : top + rows, left : left + columns], (width, height), interpolation=way)
-            self._fitted = planes(convert(av.VideoFrame.from_ndarray(image, "rgb24"), self.layout, self.matrix))
+            fitted: Any = cv2.resize(image[top : top + rows, left : left + columns], (width, height), interpolation=way)
+            self._fitted = planes(convert(av.VideoFrame.from_ndarray(fitted, "rgb24"), self.layout, self.matrix))
         return self._fitted
 
 
@@ -116,6 +117,6 @@ def _blurred(plane: np.ndarray, saliency: np.ndarray) -> np.ndarray:
     shrink = max(max(plane.shape) // 240, 1)
     size = max(plane.shape[1] // shrink, 1), max(plane.shape[0] // shrink, 1)
     weight = 1.001 - cv2.resize(saliency, size)
-    small = cv2.resize(plane, size, interpolation=cv2.INTER_AREA) * weight
+    small = cv2.resize(plane, size, interpolation=cv2.INTER_AREA).astype(np.float32) * weight
     total, count = (cv2.GaussianBlur(values, (0, 0), BLUR * max(size)) for values in (small, weight))
-    return resize(cv2.convertScaleAbs(total / count), *plane.shape)
+    return resize(cv2.convertScaleAbs(cv2.divide(total, count)), *plane.shape)

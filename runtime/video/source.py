@@ -86,7 +86,7 @@ class Source:
     def pictures(
         self, on_audio: Callable[[av.Packet], None] = lambda packet: None, start: float = 0
     ) -> Iterator[Picture]:
-        """Every frame in order, from the key frame before `start` seconds. Audio packets go to `on_audio` as they come."""
+        """Every frame in order, from the key frame before `start` seconds. Audio packets go to `on_audio`."""
         if self._container is None:
             display = Display()
             for index, path in enumerate(self._files):
@@ -97,7 +97,8 @@ class Source:
         if start:
             with _reading(self.name):
                 self._container.seek(int(start * av.time_base) + (self._container.start_time or 0))
-        yield from self._show(self._container, self.name, on_audio, Display())
+        codec = _video_stream(self._container, self.name).codec_context.name
+        yield from self._show(self._container, self.name, on_audio, Display(codec))
 
     def _show(
         self, container: InputContainer, name: str, on_audio: Callable[[av.Packet], None], display: Display
@@ -178,5 +179,6 @@ def _reading(name: str, fault: str = "cannot be read to its end") -> Iterator[No
     except av.FFmpegError as error:
         # Not chained: FFmpeg's error holds the URL with its password.
         raise InputError(
-            f"{name} {fault} ({error.strerror}). Check that it is whole, reachable and at most {MAX_SIDE} pixels a side."
+            f"{name} {fault} ({error.strerror}). Check that it is whole, reachable and at most "
+            f"{MAX_SIDE} pixels a side."
         ) from None

@@ -22,4 +22,6 @@ def is_truncated(path: Path, container: InputContainer) -> bool:
         unknown = 2 ** (7 * width) - 1  # A live recording states no length.
         length = int.from_bytes(head[start : start + width], "big") & unknown
         ends.append(0 if length == unknown else start + width + length)
-    return max(ends, default=0) > path.stat().st_size
+    size = path.stat().st_size
+    half_a_packet = container.format.name == "mpegts" and all(size % packet for packet in (188, 192, 204))
+    return half_a_packet or max(ends, default=0) > size

@@ -16,6 +16,7 @@ from .render import Renderer
 from .settings import Settings
 from .sinks import Sink
 from .source import Source
+from .webm_aspect import PLACEHOLDER, set_pixel_aspect
 
 _MILLISECOND = Fraction(1, 1000)
 # Containers also accept codecs that players then cannot play from them.
@@ -49,12 +50,15 @@ class VideoSink(Sink):
         self._container = av.open(f"file:{path}", "w", format=kind, options=options)
         self._video: Any = self._container.add_stream(codec.name, source.rate, codec.options)
         self._video.time_base = self._time_base
-        encoder = self._video.codec_context
+        encoder: Any = self._video.codec_context
         encoder.width, encoder.height = self._size
         encoder.pix_fmt, encoder.time_base = codec.pixel_format or self._render.pixel_format, self._time_base
         encoder.colorspace, encoder.color_range = matrix, LIMITED
         encoder.color_primaries, encoder.color_trc = first.frame.color_primaries, first.frame.color_trc
         encoder.sample_aspect_ratio, encoder.thread_type = first.pixel_aspect, "AUTO"
+        self._path, self._webm_aspect = path, first.pixel_aspect if kind == "webm" else Fraction(1)
+        if self._webm_aspect != 1:
+            self._video.metadata["title"] = PLACEHOLDER
         self._audio = {stream.index: self._add_audio(stream, kind) for stream in source.audio}
         self._container.start_encoding()
 
@@ -114,6 +118,8 @@ class VideoSink(Sink):
                 if not copied:
                     self._container.mux(stream.encode(None))
             self._container.close()
+        if self._webm_aspect != 1:
+            set_pixel_aspect(self._path, *self._size, self._webm_aspect)
 
     def abandon(self) -> None:
         with self._lock, suppress(av.FFmpegError):

@@ -45,7 +45,8 @@ def _load(path: Path) -> fx.GraphModule:
             module = torch.export.load(file).module(check_guards=False)
     except Exception as error:  # A damaged archive can raise nearly anything.
         raise InputError(
-            f"{path} is damaged, or from a newer PyTorch than {torch.__version__} ({first_line(error)}). Export it again."
+            f"{path} is damaged, or from a newer PyTorch than {torch.__version__} ({first_line(error)}). "
+            "Export it again."
         ) from error
     # These pin the type and device of the export, and the program is right for any.
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):

@@ -1,0 +1,187 @@
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from calibration import footage, ranges
+from calibration.gate import disagreement
+from export.cli import build_main, export_main
+from export.options import Options
+from export.pipeline import export_model
+from runtime import AccuracyError, Engine, InputError
+from runtime.scenes import is_cut
+
+from .helpers import ball, fails, noise, reference, write_image
+from .videos import balls, write_video
+
+
+@pytest.fixture
+def int8(exported, data_set):
+    return exported(int8=True, calib=[data_set / "video0", data_set / "video1"], tolerance=1, backend="auto")
+
+
+def test_the_tensorrt_graph_follows_nvidias_placement(int8):
+    graph = onnx.load(int8 / "model.trt.onnx").graph
+    maker = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    encoder = [node for node in graph.node if node.op_type == "Conv" and node.name.startswith("encoder.")]
+    assert all(maker[name].op_type == "DequantizeLinear" for conv in encoder for name in conv.input[:2])
+    for node in (node for node in graph.node if node.op_type.endswith("uantizeLinear")):
+        scale, zero = (constants[name] for name in node.input[1:])
+        assert (scale.dtype, zero.dtype, zero.any(), scale.min() > 0) == (np.float16, np.int8, False, True)
+        assert scale.size == (len(constants[node.input[0]]) if node.input[0] in constants else 1)
+    sums = [[maker[name] for name in node.input if name in maker] for node in graph.node if node.op_type == "Add"]
+    residuals = [sorted(node.op_type for node in pair) for pair in sums if any(node in encoder for node in pair)]
+    assert residuals == [["Conv", "DequantizeLinear"]] * 8
+
+
+def test_the_plan_has_int8_convolutions(int8):
+    pytest.importorskip("tensorrt_rtx")
+    files = json.loads((int8 / "model.json").read_text())["files"]
+    assert files["model.trt.onnx"]["kept_in_float"] == []
+    assert files["model.plan"]["convolutions"] == {"int8": 41, "fp16": 6}
+    assert (int8 / "model.worst.png").read_bytes().startswith(b"\x89PNG")
+    assert "Build from the model.trt.onnx" in fails(build_main, int8 / "model.onnx")
+
+
+def test_the_cpu_graph_is_near_fp32_and_cannot_saturate_without_vnni(int8, small_ckpt):
+    weights = [t for t in onnx.load(int8 / "model.onnx").graph.initializer if t.data_type == onnx.TensorProto.INT8]
+    assert 2 * 255 * max(np.abs(numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights) < 2**15
+    clips = np.array(balls(4, width=64))[None]
+    with Engine(int8 / "model.onnx") as engine:
+        assert 0 < np.abs(engine(clips) - reference(small_ckpt, clips)).mean() < 0.03
+
+
+@pytest.fixture
+def unlabelled(data_set):
+    return [video / "Imgs" for video in sorted(data_set.iterdir())]
+
+
+def spoil(monkeypatch, chosen):
+    """Make the ranges of the `chosen` tensors a hundred times too small."""
+    honest = ranges.Statistics.ranges
+
+    def spoiled(self, method):
+        found = honest(self, method)
+        return found | {name: (found[name][0] / 100, found[name][1] / 100) for name in chosen(list(found))}
+
+    monkeypatch.setattr(ranges.Statistics, "ranges", spoiled)
+
+
+def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypatch):
+    spoil(monkeypatch, lambda names: names[:1])
+    options = Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx", tolerance=0.08)
+    for file in export_model(options).files:
+        assert file.details["kept_in_float"] == ["encoder.resnet.conv1"]
+        assert file.details["gate"]["disagreement"] <= 0.08
+
+
+def test_the_gate_refuses_what_it_cannot_repair(small_ckpt, unlabelled, tmp_path, monkeypatch):
+    spoil(monkeypatch, lambda names: names)
+    with pytest.raises(AccuracyError, match=r"misses the accuracy gate by 0\.\d+"):
+        export_model(Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_sharing_passes_the_gate_too_and_never_crosses_a_cut(small_ckpt, unlabelled, tmp_path):
+    options = Options(
+        small_ckpt, tmp_path, share_deep=4, max_batch=2, calib=unlabelled, size=64, backend="onnx", tolerance=0
+    )
+    with pytest.raises(AccuracyError, match="disagreement with FP32"):
+        export_model(options)
+    export_model(replace(options, tolerance=1))
+    first, second = balls(6), [255 - frame for frame in balls(5, seed=1)]
+    with Engine(tmp_path / "model.onnx") as engine:
+        apart = [*engine.stream(first), *engine.stream(second)]
+        np.testing.assert_allclose(list(engine.stream(first + second)), apart, atol=1e-5)
+
+
+def test_a_stream_engine_can_be_int8(exported, unlabelled, small_ckpt):
+    frames = np.array(balls(6, width=64))
+    with Engine(exported(int8=True, stream=True, calib=unlabelled, tolerance=1) / "model.onnx") as engine:
+        assert np.abs(list(engine.stream(frames)) - reference(small_ckpt, frames[None])[0]).mean() < 0.03
+
+
+def test_cuts_are_noticed_in_the_dark_and_motion_and_grain_are_not():
+    a, moved, other = ball()[0], ball(2)[0], ball(9, seed=5)[0][::-1]
+    assert is_cut(a, other)
+    assert is_cut(a // 6, other // 6)
+    assert not is_cut(a, moved)
+    assert not is_cut(noise(288, 288) // 32, noise(288, 288, seed=1) // 32)
+
+
+def test_disagreement_is_relative_to_the_object():
+    maps = np.zeros((2, 100, 100))
+    maps[0, :20, :20], maps[1, :80, :80] = 1, 1
+    assert disagreement(0.9 * maps, maps) == pytest.approx([0.1, 0.1])
+
+
+def test_ranges_are_cached_by_weights_and_pixels(exported, monkeypatch):
+    path = exported(size=32) / "model.onnx"
+    model, spec, observe, runs = onnx.load(path), Engine(path).spec, ranges.observe, []
+    monkeypatch.setattr(ranges, "observe", lambda *arguments: runs.append(observe(*arguments)))
+    names = [next(node for node in model.graph.node if node.op_type == "Conv").input[0]]
+
+    def measure(seed):
+        return ranges.measure(model, spec, [noise(4, 32, 32, seed=seed)], names, names).ranges("minmax")[names[0]]
+
+    assert measure(0) == measure(0) == pytest.approx((-0.485 / 0.229, 0.594 / 0.225))
+    measure(1)
+    model.graph.initializer[0].raw_data = bytes(len(model.graph.initializer[0].raw_data))
+    measure(1)
+    assert len(runs) == 3
+
+
+def test_percentile_and_entropy_ignore_a_lone_outlier():
+    values = np.r_[np.abs(np.random.default_rng(0).normal(size=10**6)), 40].astype(np.float32)
+    histogram = np.bincount(values.view(np.uint32) >> 16, minlength=2**15)
+    statistics = ranges.Statistics({"x": np.array(0)}, {"x": values.max()}, {"x": histogram}, {})
+    highs = {method: statistics.ranges(method)["x"][1] for method in ("minmax", "percentile", "entropy")}
+    assert highs["minmax"] == 40
+    assert highs["percentile"] == pytest.approx(np.percentile(values, ranges.PERCENTILE), rel=0.02)
+    assert 3 < highs["entropy"] < 8
+
+
+def test_the_gate_sees_other_videos_than_calibration(tmp_path):
+    for seed in range(4):
+        write_video(tmp_path / f"{seed}.mp4", balls(12, seed=seed))
+    shutil.copy(tmp_path / "0.mp4", tmp_path / "copy.mp4")
+    chosen = footage.choose([tmp_path], 32, calibrate=True, moving=False)
+    first, second = ({sample.source for sample in side} for side in (chosen.calibration, chosen.gate))
+    assert len(first) == len(second) == 2
+    assert not first & second
+
+
+def test_a_long_video_is_sampled_all_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(footage, "CANDIDATES", 4)
+    frames = [frame for seed in range(4) for frame in balls(8, seed=seed)]
+    path = write_video(
+        tmp_path / "a.mp4", frames, pts=range(0, 32_000, 1000), options={"g": "4", "bf": "0", "crf": "8"}
+    )
+    corners = np.array([sample.pixels[0, -1, -1] for sample in footage.choose([path], 32, False, False).gate], int)
+    assert all(np.abs(corners - frame[-1, -1]).max(1).min() < 12 for frame in frames[::8])
+
+
+@pytest.mark.parametrize(
+    ("make", "option", "message"),
+    [
+        (lambda f: write_image(f / "a.png", ball()[0]), "--int8", "single still"),
+        (lambda f: write_video(f / "a.mp4", balls(1) * 40), "--int8", "single still"),
+        (lambda f: write_video(f / "a.mp4", balls(1) * 40), "--share-deep=2", "moving footage"),
+        (lambda f: write_video(f / "a.mp4", [ball()[0] * 0] * 40), "--int8", "black or blank"),
+        (lambda f: (f / "a.mp4").write_bytes(b"junk"), "--int8", "a.mp4 cannot be opened"),
+        (lambda f: None, "--int8", "no video and no image"),
+    ],
+)
+def test_useless_footage_gets_a_clear_answer(small_ckpt, tmp_path, make, option, message):
+    make(tmp_path)
+    assert message in fails(export_main, "--ckpt", small_ckpt, option, "--calib", tmp_path, "--out", tmp_path / "out")
+
+
+def test_the_cpu_graph_is_refused_on_a_gpu(int8):
+    with pytest.raises(InputError, match="INT8 graph for CPUs"):
+        Engine(int8 / "model.onnx", "cuda")

@@ -1,0 +1,153 @@
+"""The toolkit as users meet it: installed, through the README's commands, and in the examples."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import pytest
+import torch
+
+from mamnet import checkpoint, pretrained
+from runtime import InputError
+
+from .helpers import BIN, ROOT, SHARED, ball, needs_shared, python, seeded_state
+from .videos import balls, read_video, write_video
+
+PACKAGES = ["runtime", "mamnet", "calibration", "export", "benchmarks"]
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def readme_run(once):
+    """A folder in which the README's `mam-` commands and its Python have run, on the starter weights."""
+    try:
+        pretrained.load_network(None)
+    except InputError as error:
+        if "Cannot download" not in str(error):
+            raise
+        pytest.skip("needs the starter's backbone, which cannot be downloaded here")
+
+    def make(folder):
+        readme = (ROOT / "README.md").read_text(encoding="utf-8")
+        run(sys.executable, ROOT / "examples/sample_video.py", folder / "video.mp4")
+        commands = re.findall(r"^mam-.*", readme, re.MULTILINE)
+        assert len(commands) >= 3
+        for name, *arguments in (shlex.split(command, comments=True) for command in commands):
+            quick = ["--runs", 1, "--no-memory", "--no-compile"] if name == "mam-bench" else []
+            run(BIN / name, *arguments, *quick, cwd=folder)
+        (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+        run(sys.executable, "-c", code, cwd=folder)
+
+    return once("readme", make)
+
+
+def test_the_readmes_commands_work(readme_run):
+    assert read_video(readme_run / "overlay.mp4").shape == (24, 360, 480, 3)
+
+
+@needs_shared
+def test_the_starter_finds_the_objects_in_real_frames(readme_run, tmp_path):
+    run(
+        BIN / "mam-eval",
+        "--engine",
+        readme_run / "model.onnx",
+        "--data",
+        SHARED / "davis-val",
+        "--json",
+        tmp_path / "s.json",
+    )
+    assert json.loads((tmp_path / "s.json").read_text())["s_measure"] > 0.89
+
+
+def test_the_starter_is_small_and_has_both_heads():
+    state = checkpoint.read_state(pretrained.STARTER_FILE)
+    assert pretrained.STARTER_FILE.stat().st_size <= 18e6
+    assert {"decoder.final_conv.3.bias", "motion.6.bias"} <= set(state)
+    assert {tensor.dtype for tensor in state.values()} == {torch.half}
+
+
+def test_the_starter_refuses_another_backbone(tmp_path):
+    torch.save(seeded_state("resnet18"), tmp_path / "other.pth")
+    with pytest.raises(InputError, match="not the ResNet-50"):
+        pretrained.load_network(None, tmp_path / "other.pth")
+
+
+def test_offline_the_error_says_how_to_supply_the_backbone(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    result = python("from export.cli import export_main; export_main()", "--backend", "onnx", cwd=tmp_path)
+    assert result.returncode == 1
+    assert re.search(r"Fetch https://huggingface.co/\S+ elsewhere, and give it as --backbone-file.\n$", result.stderr)
+
+
+def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(toy, tmp_path):
+    source = tmp_path / "source"
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
+    wanted = {path.relative_to(source) for path in source.rglob("*") if path.is_file()}
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    site = tmp_path / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source)
+    assert all((site / path).is_file() for path in wanted)
+    code = f"from runtime import cli; assert cli.__file__.startswith({str(site)!r}); cli.main()"
+    video = write_video(tmp_path / "a.mp4", balls())
+    result = python(code, video, "--engine", toy, "-o", tmp_path / "b.mp4", without=["torch"], cwd=site)
+    assert len(read_video(tmp_path / "b.mp4")) == 9, result.stderr
+
+
+def test_each_package_imports_only_those_above_it():
+    for index, package in enumerate(PACKAGES):
+        forbidden = PACKAGES[index + 1 :] + ["runtime"] * (index == 0)
+        for path in (ROOT / package).rglob("*.py"):
+            imported = re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert not set(imported) & set(forbidden), path
+
+
+def test_help_loads_no_heavy_library():
+    code = """
+from importlib.metadata import distribution
+for script in distribution("mam-vsod").entry_points:
+    assert script.load()(["--help"], standalone_mode=False) == 0"""
+    result = python(code, without=["torch", "cv2", "av", "onnx", "onnxruntime", "cuda"])
+    assert result.stdout.count("Usage:") == 6, result.stderr
+
+
+def test_the_camera_example(toy, tmp_path):
+    lines = run(sys.executable, ROOT / "examples/camera.py", toy, write_video(tmp_path / "a.mp4", balls())).splitlines()
+    assert len(lines) == 9
+    assert list(map(int, lines[0].split())) == pytest.approx(cv2.boundingRect(ball()[1]), abs=2)
+
+
+def test_the_tensor_example(toy):
+    assert run(sys.executable, ROOT / "examples/gpu_tensors.py", toy).startswith("(2, 4, 64, 64)")
+
+
+def test_the_web_example(toy):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    command = [sys.executable, ROOT / "examples/web_server.py", toy, "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().strip()
+
+            def error(t):
+                frame, mask = ball(t)
+                with opener.open(url, cv2.imencode(".png", frame[..., ::-1])[1].tobytes(), timeout=60) as reply:
+                    return cv2.absdiff(cv2.imdecode(np.frombuffer(reply.read(), np.uint8), 0), mask).mean()
+
+            with ThreadPoolExecutor(4) as pool:
+                assert max(pool.map(error, range(16))) < 3
+        finally:
+            server.kill()

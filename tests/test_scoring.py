@@ -1,0 +1,129 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from benchmarks.cli import eval_main
+from mamnet.datasets import find_videos, read_mask
+from mamnet.metrics import average, score_frame
+from runtime import InputError
+
+from .helpers import ball, fails, invoke, write_image
+
+
+def test_scores_of_a_frame_worked_by_hand():
+    label, prediction = np.zeros((2, 4, 4), np.uint8)
+    label[1:3, 1:3] = prediction[1:3, 1:3] = 255
+    prediction[0, 0] = 255
+    # Object: the foreground scores 1. The background has mean 11/12 and sample deviation sqrt(1/12).
+    mean = 11 / 12
+    object_score = 1 / 4 + 3 / 4 * 2 * mean / (mean**2 + 1 + (1 / 12) ** 0.5)
+    # Region: the split falls after row and column 3. The other three parts are empty in both, and score 1.
+    x, y, var_x, var_y, covariance = 5 / 9, 4 / 9, 20 / 72, 20 / 72, 16 / 72
+    region_score = 9 / 16 * 4 * x * y * covariance / ((x**2 + y**2) * (var_x + var_y)) + 7 / 16
+    assert score_frame(prediction, label).figures() == pytest.approx(
+        {"s_measure": (object_score + region_score) / 2, "mae": 1 / 16, "max_f": 1.3 * 0.8 / (0.3 * 0.8 + 1)}
+    )
+
+
+def test_a_prediction_is_scaled_to_its_own_range_and_truncated():
+    label = ball()[1]
+    assert score_frame(np.where(label, 0.3, 0.1).astype(np.float32), label).mae == 0
+    assert score_frame(np.where(label, 0.0039, 0).astype(np.float32), label).mae == pytest.approx((label > 0).mean())
+
+
+def test_max_f_is_the_maximum_of_the_averaged_curve():
+    label = np.array([[0, 0, 0, 255, 255]], np.uint8).repeat(3, 0)
+    low, high = (np.array([[0, a, a, b, 255]], np.uint8).repeat(3, 0) for a, b in ((20, 40), (200, 220)))
+    scores = [score_frame(low, label), score_frame(high, label)]
+    assert [score.max_f for score in scores] == [1, 1]
+    assert average(scores).max_f == pytest.approx((1 + 1.3 * 0.5 / (0.3 + 0.5)) / 2)
+
+
+def palette(mask, colours):
+    image = Image.fromarray(mask // 255)
+    image.putpalette(colours)
+    return image
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda m: Image.fromarray(m).convert("RGB"),
+        lambda m: Image.fromarray(m).convert("LA"),
+        lambda m: Image.fromarray(m).convert("1"),
+        lambda m: Image.fromarray(m // 255),
+        lambda m: Image.fromarray(m.astype(np.uint16) * 257),
+        lambda m: Image.fromarray(m.astype(np.uint16) // 255),
+        lambda m: palette(m, [0, 0, 0, 128, 0, 0]),
+        lambda m: palette(255 - m, [255, 255, 255, 0, 0, 0]),
+        lambda m: Image.fromarray(np.dstack([m * 0, m * 0, m, m * 0 + 255])),
+        lambda m: Image.fromarray(np.dstack([ball()[0], m])),
+    ],
+)
+def test_a_mask_reads_the_same_however_it_was_saved(tmp_path, save):
+    save(ball()[1]).save(tmp_path / "mask.png")
+    np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), ball()[1])
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "/JPEGImages/480p/video1/00000.jpg /Annotations/480p/video1/00000.png \n/JPEGImages/480p/video3/00000.jpg x\n",
+        "\ufeffvideo1\r\n\r\n video3 ",
+    ],
+)
+def test_davis_layout_follows_its_list(data_set, tmp_path, listing):
+    for video in data_set.iterdir():
+        shutil.copytree(video / "Imgs", tmp_path / "JPEGImages/480p" / video.name)
+        shutil.copytree(video / "GT_object_level", tmp_path / "Annotations/480p" / video.name)
+    (tmp_path / "ImageSets/480p").mkdir(parents=True)
+    (tmp_path / "ImageSets/480p/val.txt").write_bytes(listing.encode())
+    assert [(v.name, len(v.labelled)) for v in find_videos(tmp_path, "val")] == [("video1", 8), ("video3", 8)]
+    with pytest.raises(InputError, match="no list"):
+        find_videos(tmp_path, "train")
+
+
+def scores(tmp_path, *arguments):
+    result = invoke(eval_main, *arguments, "--json", tmp_path / "scores.json")
+    assert result.exit_code == 0, result.output
+    return json.loads((tmp_path / "scores.json").read_text()), result.stdout
+
+
+def test_the_protocol_skips_the_ends_of_sparse_labels_and_averages_by_video(tmp_path):
+    frame, mask = ball()
+    for video, labelled, right in (("[bold]a", [1, 3, 5], [3]), ("b", range(7), [])):
+        for t in range(7):
+            write_image(tmp_path / "data" / video / "Imgs" / f"{t}.jpg", frame)
+            if t in labelled:
+                write_image(tmp_path / "data" / video / "GT_object_level" / f"{t}.png", mask)
+                write_image(tmp_path / "pred" / video / f"{t}.png", mask if t in right else 255 - mask)
+    arguments = ["--pred", tmp_path / "pred", "--data", tmp_path / "data"]
+    result, table = scores(tmp_path, *arguments)
+    assert (result["mae"], result["frames"], result["videos"]["[bold]a"]["mae"]) == (0.5, 6, 0)
+    assert "[bold]a" in table
+    (tmp_path / "pred/b/2.png").unlink()
+    assert "1 of 10 labels have no prediction" in fails(eval_main, *arguments)
+
+
+def test_a_flat_set_scores_every_image(toy, tmp_path):
+    for t in range(2):
+        for folder, image in zip(("X-Image", "X-Mask"), ball(t), strict=True):
+            write_image(tmp_path / "data" / folder / f"{t}.png", image)
+    result, _ = scores(tmp_path, "--engine", toy, "--data", tmp_path / "data")
+    assert result["frames"] == 2
+    assert result["s_measure"] > 0.95
+
+
+def test_an_engine_scores_as_its_checkpoint_beside_it(exported, small_ckpt, toy, data_set, tmp_path):
+    engine = exported(motion=True, max_batch=2) / "model.onnx"
+    result, _ = scores(tmp_path, "--engine", engine, toy, "--ckpt", small_ckpt, "--size", 64, "--data", data_set)
+    second, network = result["others"]
+    assert result["s_measure"] == pytest.approx(network["s_measure"], abs=1e-3)
+    assert second["s_measure"] > 0.95 > result["s_measure"]
+
+
+def test_an_empty_folder_is_no_data_set(toy, tmp_path):
+    assert "holds no data set" in fails(eval_main, "--engine", toy, "--data", tmp_path)

@@ -1,0 +1,171 @@
+"""The network sees what a player shows."""
+
+import struct
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+
+from runtime import InputError
+from runtime.images import resize
+from runtime.video.discovery import display_name, stem_of
+from runtime.video.source import Source
+
+from .helpers import ball, noise, write_image
+from .videos import balls, ffmpeg, needs_ffmpeg, write_video
+
+
+def seen(path):
+    with Source(str(path)) as source:
+        return np.array([picture.for_network(64) for picture in source.pictures()], float)
+
+
+def assert_shows(path, frames, within=3):
+    assert np.abs(seen(path) - [resize(frame, 64, 64) for frame in frames]).mean() < within
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pix_fmt"),
+    [
+        ("a.mp4", "libx264", "yuv420p"),
+        ("a.mkv", "libx264", "yuv420p10le"),
+        ("a.mov", "libx264", "yuv422p"),
+        ("a.ts", "libx264", "yuv444p"),
+        ("a.h264", "libx264", "yuv420p"),
+        ("a.mkv", "ffv1", "bgr0"),
+        ("a.mkv", "mjpeg", "yuvj420p"),
+        ("rtsp: vidéo 日本 %d.webm", "libvpx-vp9", "yuv420p"),
+    ],
+)
+def test_any_codec_shows_the_same(tmp_path, name, codec, pix_fmt):
+    assert_shows(write_video(tmp_path / name, balls(), codec, pix_fmt), balls())
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_rotation_and_mirroring_are_applied(tmp_path, turns, mirror):
+    stored = [np.rot90(frame[:, ::-1] if mirror else frame, -turns) for frame in balls()]
+    path = write_video(tmp_path / "a.mp4", stored, setup=lambda s: s.set_display_rotation(90 * turns, hflip=mirror))
+    assert_shows(path, balls())
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("filters", "tags"),
+    [
+        ("scale=out_color_matrix=bt709:out_range=pc,format=yuv420p", "-colorspace bt709 -color_range pc"),
+        ("scale=out_color_matrix=bt601:out_range=tv,format=yuv420p", "-colorspace smpte170m -color_range tv"),
+        ("scale=out_color_matrix=bt2020:out_range=pc,format=yuv420p10le", "-colorspace bt2020nc -color_range pc"),
+        ("scale=1280:720:out_color_matrix=bt709,format=yuv420p", ""),
+    ],
+)
+def test_matrix_and_range_are_honoured(tmp_path, filters, tags):
+    master = write_video(tmp_path / "master.mkv", balls(), "ffv1", "bgr0")
+    ffmpeg("-i", master, "-vf", filters, *tags.split(), "-crf", 5, "-preset", "ultrafast", tmp_path / "a.mp4")
+    assert_shows(tmp_path / "a.mp4", balls())
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("transfer", ["smpte2084", "arib-std-b67"])
+def test_hdr_is_mapped_to_sdr(tmp_path, transfer):
+    master = write_video(tmp_path / "master.mkv", balls(), "ffv1", "bgr0")
+    to_hdr = f"format=gbrp,zscale=tin=bt709:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:r=tv:npl=203,format=yuv420p10le"
+    for name, trc, primaries in (("hdr.mp4", transfer, "bt2020"), ("unmapped.mp4", "bt709", "bt709")):
+        tags = ["-colorspace", "bt2020nc", "-color_trc", trc, "-color_primaries", primaries]
+        ffmpeg("-i", master, "-vf", to_hdr, *tags, "-crf", 5, tmp_path / name)
+
+    def hues(path):  # Tone mapping leaves room for highlights, so brightness is no measure of it.
+        return seen(path) / seen(path).mean()
+
+    mapped, unmapped = (np.abs(hues(tmp_path / name) - hues(master)).mean() for name in ("hdr.mp4", "unmapped.mp4"))
+    assert mapped < 0.7 * unmapped
+
+
+@needs_ffmpeg
+def test_interlaced_video_loses_its_combs_and_no_frame(tmp_path):
+    master = write_video(tmp_path / "master.mkv", [ball(4 * t)[0] for t in range(8)], "ffv1", "bgr0")
+    woven = "format=yuv420p,interlace=lowpass=0"
+    ffmpeg("-i", master, "-vf", woven, "-flags", "+ildct+ilme", "-crf", 5, tmp_path / "a.mp4")
+    ffmpeg("-i", master, "-vf", f"{woven},setfield=prog", "-crf", 5, tmp_path / "combed.mp4")
+    clean, combed = seen(tmp_path / "a.mp4"), seen(tmp_path / "combed.mp4")
+    assert len(clean) == 4
+    assert np.abs(np.diff(clean, 2, axis=1)).mean() < 0.6 * np.abs(np.diff(combed, 2, axis=1)).mean()
+
+
+def test_a_folder_is_read_in_natural_order_without_hidden_files(tmp_path):
+    for t, frame in enumerate(balls(12)):
+        write_image(tmp_path / f"frame{t}.png", frame)
+    (tmp_path / "._frame0.png").write_bytes(b"resource fork")
+    (tmp_path / "Thumbs.db").write_bytes(b"x")
+    assert_shows(tmp_path, balls(12), within=1e-9)
+
+
+def test_a_photo_is_turned_as_its_exif_says(tmp_path):
+    write_image(path := tmp_path / "100%d.jpg", np.ascontiguousarray(np.rot90(balls(1)[0])))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x112, 3, 1, 6, 0)
+    path.write_bytes(b"\xff\xd8\xff\xe1" + struct.pack(">H", len(exif) + 2) + exif + path.read_bytes()[2:])
+    assert_shows(path, balls(1))
+
+
+@pytest.mark.parametrize("kind", ["grey", "16-bit", "transparent"])
+def test_other_kinds_of_image(tmp_path, kind):
+    frame, mask = ball()
+    stored, shown = {
+        "grey": (frame[..., 1], frame[..., [1, 1, 1]]),
+        "16-bit": (frame.astype(np.uint16) * 257, frame),
+        "transparent": (np.dstack([frame[..., ::-1], mask]), frame * (mask[..., None] > 0)),
+    }[kind]
+    write_image(tmp_path / "a.png", stored)
+    assert_shows(tmp_path / "a.png", [np.ascontiguousarray(shown)], within=1)
+
+
+def test_a_wrong_frame_count_in_the_header_is_ignored(tmp_path):
+    def at_25_fps(stream):
+        stream.time_base = stream.codec_context.time_base = Fraction(1, 25)
+
+    content = bytearray(write_video(tmp_path / "a.avi", balls(), "mpeg4", setup=at_25_fps).read_bytes())
+    for tag, offset in ((b"avih", 24), (b"strh", 40)):
+        struct.pack_into("<I", content, content.index(tag) + offset, 4)
+    (tmp_path / "a.avi").write_bytes(content)
+    assert len(seen(tmp_path / "a.avi")) == 9
+
+
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.9])
+@pytest.mark.parametrize(
+    ("name", "muxer"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {}), ("a.ts", {})]
+)
+def test_a_truncated_file_is_refused(tmp_path, name, muxer, share):
+    content = write_video(tmp_path / name, list(noise(20, 64, 96)), **muxer).read_bytes()
+    (tmp_path / name).write_bytes(content[: int(len(content) * share)])
+    with pytest.raises(InputError, match=r"truncated|whole|no frame"):
+        seen(tmp_path / name)
+
+
+def test_a_damaged_file_is_refused(tmp_path):
+    content = bytearray(write_video(tmp_path / "a.mp4", list(noise(20, 64, 96))).read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 15000] = noise(5000).tobytes()
+    (tmp_path / "a.mp4").write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        seen(tmp_path / "a.mp4")
+
+
+def test_an_audio_file_is_refused(tmp_path):
+    with av.open(str(tmp_path / "a.wav"), "w") as container:
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.int16), "s16", "mono")
+        frame.sample_rate = 8000
+        container.mux(container.add_stream("pcm_s16le", 8000, layout="mono").encode(frame))
+    with pytest.raises(InputError, match="only audio"):
+        seen(tmp_path / "a.wav")
+
+
+@pytest.mark.parametrize("shape", [(16, 8200), (12000, 12000)])
+def test_frames_past_the_limit_are_refused(tmp_path, shape):
+    write_image(tmp_path / "a.png", np.zeros(shape, np.uint8))
+    with pytest.raises(InputError, match="8192"):
+        seen(tmp_path / "a.png")
+
+
+def test_a_urls_secrets_are_not_shown():
+    url = "rtsp://admin:p@ss/word@127.0.0.1:554/live/main.sdp?token=secret"
+    assert (display_name(url), stem_of(url)) == ("rtsp://127.0.0.1:554/live/main.sdp", "main")

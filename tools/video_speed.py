@@ -1,0 +1,93 @@
+"""The speed of mam-run's pipeline at 1080p: beside its engine, and with inference left out beside plain tools.
+
+Usage: python -m tools.video_speed --engine model.onnx --frames DIR    (a folder of frames, scaled to 1080p)
+"""
+
+import argparse
+import statistics
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import cycle, islice, takewhile
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+
+from benchmarks.contenders import seconds
+from runtime import Engine
+from runtime.backends.cpu import CpuRunner
+from runtime.images import list_images, read_image, resize
+from runtime.spec import Spec
+from runtime.video.codecs import X264
+from runtime.video.job import process
+from runtime.video.settings import Settings
+
+
+def encode(path: Path, frames: Iterable[av.VideoFrame]) -> None:
+    """With mam-run's own codec settings."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("libx264", 25, X264)
+        stream.width, stream.height, stream.thread_type = 1920, 1080, "AUTO"
+        for frame in frames:
+            frame.pict_type = 0
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def transcode(source: Path, target: Path) -> None:
+    """FFmpeg's libraries with nothing between decoder and encoder. It is the same build that mam-run uses."""
+    with av.open(str(source)) as container:
+        container.streams.video[0].thread_type = "AUTO"
+        encode(target, container.decode(video=0))
+
+
+def opencv_loop(source: Path, target: Path, saliency: np.ndarray) -> None:
+    capture, tint = cv2.VideoCapture(str(source)), np.full((1080, 1920, 3), (80, 48, 255), np.uint8)
+
+    def blend(frame: np.ndarray) -> av.VideoFrame:
+        cv2.cvtColor(cv2.resize(frame, saliency.shape), cv2.COLOR_BGR2RGB)
+        alpha = cv2.resize(saliency, (1920, 1080)) / 2
+        return av.VideoFrame.from_ndarray(cv2.blendLinear(tint, frame, alpha, 1 - alpha), "bgr24")
+
+    encode(target, (blend(frame) for _, frame in takewhile(lambda read: read[0], iter(capture.read, None))))
+
+
+def report(contenders: dict[str, Callable[[], object]], frames: int, rounds: int) -> None:
+    times = [[seconds(work) for work in contenders.values()] for _ in range(rounds)]
+    for name, column in zip(contenders, zip(*times, strict=True), strict=True):
+        print(f"{name}: {frames / statistics.median(column):.2f} FPS", flush=True)
+
+
+def main(engine_path: Path, folder: Path, work: Path) -> None:
+    images = [read_image(path) for path in list_images(folder)]
+    short, long, out = work / "short.mp4", work / "long.mp4", work / "out.mp4"
+    for path, count in ((short, 80), (long, 240)):
+        encode(path, (av.VideoFrame.from_ndarray(resize(i, 1080, 1920), "rgb24") for i in islice(cycle(images), count)))
+    with Engine(engine_path) as engine:
+        size = engine.spec.size
+        small = [resize(image, size, size) for image in islice(cycle(images), 80)]
+        maps = engine(small[:4])[None]
+        with_engine = {
+            "The engine alone": lambda: deque(engine.stream(small), 0),
+            "mam-run --mode mask": lambda: process(short, out, engine, Settings("mask"), overwrite=True),
+        }
+        report(with_engine, 80, 3)
+    instant = Engine(CpuRunner(Spec(size), "", lambda _: {"saliency": maps, "check": np.zeros((1, 4 * size))}))
+    without = {
+        "Bare transcode": lambda: transcode(long, out),
+        "OpenCV loop": lambda: opencv_loop(long, out, maps[0, 0]),
+        "mam-run --mode overlay, no inference": lambda: process(long, out, instant, overwrite=True),
+        "mam-run --mode mask, no inference": lambda: process(long, out, instant, Settings("mask"), overwrite=True),
+    }
+    report(without, 240, 3)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", type=Path, required=True)
+    parser.add_argument("--frames", type=Path, required=True)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(args.engine, args.frames, Path(temporary))
