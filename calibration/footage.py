@@ -111,7 +111,9 @@ def _decode(path: Path, count: int, size: int) -> list[list[np.ndarray]]:
     with _open(path) as source:
         seconds = source.seconds or 0
     if seconds > 5 * count:
-        return [clip for index in range(count) for clip in islice(_clips(path, size, seconds * index / count), 1)]
+        return [
+            clip for index in range(count) for clip in islice(_clips(path, size, seconds * (index + 0.5) / count), 1)
+        ]
     kept: list[list[np.ndarray]] = []
     step = 1
     for index, clip in enumerate(_clips(path, size, 0)):

@@ -17,12 +17,14 @@ DISAGREEMENT_LIMIT = 0.05
 
 
 def disagreement(maps: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """For each frame, 1 - the soft IoU of two maps. Unlike a plain difference, it does not shrink with the object.
+    """For each frame, the difference of two maps as a share of the reference's object, from 0 to 1.
 
-    A union of 1% of the frame is assumed at least, so that empty frames do not swing it.
+    A plain difference would shrink with the object, and the S-measure does not. The object is what stands out from
+    the map's median, and counts as 1% of the frame at least, so that empty frames do not swing the figure.
     """
-    union = np.maximum(maps, reference).mean((-2, -1))
-    return np.abs(maps - reference).mean((-2, -1)) / np.maximum(union, 0.01)
+    axes = (-2, -1)
+    area = np.abs(reference - np.median(reference, axes, keepdims=True)).mean(axes)
+    return np.minimum(np.abs(maps - reference).mean(axes) / np.maximum(area, 0.01), 1)
 
 
 @dataclass(frozen=True)

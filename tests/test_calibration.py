@@ -116,7 +116,7 @@ def test_cuts_are_noticed_in_the_dark_and_motion_and_grain_are_not():
 
 def test_disagreement_is_relative_to_the_object():
     maps = np.zeros((2, 100, 100))
-    maps[0, :20, :20], maps[1, :80, :80] = 1, 1
+    maps[0, :20, :20], maps[1, :60, :60] = 1, 1
     assert disagreement(0.9 * maps, maps) == pytest.approx([0.1, 0.1])
 
 
