@@ -21,9 +21,8 @@ print("| Mode | S | S lost | MAE | max F | FPS | Over stock FP32 |\n|---|---|---
 for row, marker in zip(rows, "os^vDP*X<>", strict=False):
     name, score, fps = Path(row["name"]).parent.name, scores[row["name"]], row["fps"]["1"]
     s = score["s_measure"]
-    print(
-        f"| {name} | {s:.4f} | {exact - s:.4f} | {score['mae']:.4f} | {score['max_f']:.4f} | {fps:.1f} | {fps / stock:.2f} |"
-    )
+    figures = (f"{value:.4f}" for value in (s, exact - s, score["mae"], score["max_f"]))
+    print("|", " | ".join([name, *figures, f"{fps:.1f}", f"{fps / stock:.2f}"]), "|")
     axes.plot(fps, s, marker, label=name, markersize=8, alpha=0.8)
 axes.axvline(stock, color="grey", linestyle=":", label="stock FP32 speed")
 hardware = speed["hardware"]
