@@ -39,7 +39,7 @@ def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:
     return paths
 
 
-def checkpoint_engine(ckpt: Path, size: int, device: str | None) -> Engine:
+def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: Path | None = None) -> Engine:
     """The reference network in PyTorch."""
     import torch
 
@@ -55,7 +55,7 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None) -> Engine:
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device != "cpu" and gpu_index(device) >= torch.cuda.device_count():
         raise InputError(f"PyTorch cannot use {device} here. Give --device cpu.")
-    network = Reference(load_network(ckpt)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = Reference(load_network(ckpt, backbone_file)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Engine(eager_runner(network, Spec(size), device))
 
 

@@ -14,6 +14,7 @@ from runtime.files import atomic, write_json
 from .tables import print_scores, print_speed
 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Record the result.")]
+Backbone = Annotated[Path | None, Option(help="The starter's ResNet-50, in place of the download.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")]
 
 
@@ -33,6 +34,7 @@ def bench_main(
     device: Device = None,
     compile: Annotated[bool, Option(help="On a GPU, include torch.compile, which tunes for minutes.")] = True,
     memory: Annotated[bool, Option(help="Measure peak memory, in a fresh process for each row.")] = True,
+    backbone_file: Backbone = None,
     json: Json = None,
 ) -> None:
     """Print the paper's MACs and latency table for this machine. Exits with 1 if an engine's results are off."""
@@ -40,7 +42,7 @@ def bench_main(
 
     with ExitStack() as stack:
         draft = _draft(stack, json)
-        result = benchmark(engine, ckpt, batch or (), runs, device, compile, memory, say)
+        result = benchmark(engine, ckpt, batch or (), runs, device, compile, memory, say, backbone_file)
         print_speed(result)
         if draft:
             write_json(draft, result)
@@ -57,6 +59,7 @@ def eval_main(
     split: Annotated[str, Option(help="The list to use in DAVIS's layout.")] = "val",
     size: Annotated[int, Option(help="The input size for --ckpt.")] = 288,
     device: Device = None,
+    backbone_file: Backbone = None,
     json: Json = None,
 ) -> None:
     """Score with S-measure, MAE and max F, by the authors' protocol."""
@@ -72,7 +75,7 @@ def eval_main(
         draft = _draft(stack, json)
         field = [(path, accuracy.from_engine(stack.enter_context(Engine(path, device)))) for path in engine or ()]
         if ckpt:
-            field.append((ckpt, accuracy.from_engine(accuracy.checkpoint_engine(ckpt, size, device))))
+            field.append((ckpt, accuracy.from_engine(accuracy.checkpoint_engine(ckpt, size, device, backbone_file))))
         if pred:
             field.append((pred, accuracy.from_folder(pred, videos)))
         with progress_bar() as bar:

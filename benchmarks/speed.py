@@ -45,6 +45,7 @@ def benchmark(
     compiled: bool = True,
     memory: bool = True,
     say: Callable[[str], None] = lambda message: None,
+    backbone_file: Path | None = None,
 ) -> dict[str, Any]:
     """The content of `mam-bench --json`. Latency, memory and error are those of a single clip."""
     specs = []
@@ -57,7 +58,7 @@ def benchmark(
         raise InputError("The engines differ in weights or size, so they share no baseline. Run them one by one.")
     if not all(1 <= batch <= 256 for batch in batches):
         raise InputError("A --batch is out of range. Give 1 to 256.")
-    spec, network = specs[0], _network(engines[0], specs[0], ckpt)
+    spec, network = specs[0], _network(engines[0], specs[0], ckpt, backbone_file)
     runs = runs or (10 if device == "cpu" else 200)
     ours = [
         Contender(str(path), "engine", path, device, s.precision, ours=True)
@@ -111,14 +112,14 @@ def benchmark(
     }
 
 
-def _network(engine: Path, spec: Spec, ckpt: Path | None) -> MMN:
+def _network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> MMN:
     """From `ckpt`, or else from the checkpoint that the export's report names, or else the starter."""
     if ckpt is None:
         with suppress(OSError, ValueError, KeyError, TypeError):
             ckpt = engine.parent / json.loads(engine.with_name("model.json").read_bytes())["checkpoint"]
         if (ckpt and not ckpt.is_file()) or (ckpt is None and spec.backbone != "resnet50"):
             raise InputError(f"The checkpoint that {engine} was made from is not at hand. Give it as --ckpt.")
-    network = pretrained.load_network(ckpt)
+    network = pretrained.load_network(ckpt, backbone_file)
     if not checkpoint.digest(checkpoint.state_of(network)).startswith(spec.weights):
         raise InputError(f"{engine} was not made from {ckpt or 'the starter weights'}. Give its checkpoint as --ckpt.")
     return network

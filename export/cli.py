@@ -27,8 +27,8 @@ def export_main(
     ] = 1,
     calib: Annotated[list[Path] | None, Option(metavar="PATH...", help="Videos, frame folders or a data set.")] = None,
     ranges: Annotated[
-        Literal["percentile", "minmax", "entropy"], Option(help="How INT8 ranges are chosen.")
-    ] = "percentile",
+        Literal["minmax", "percentile", "entropy"], Option(help="How INT8 ranges are chosen.")
+    ] = "minmax",
     tolerance: Annotated[float | None, Option(help="The accuracy gate's limit. 1 accepts anything.")] = None,
     stream: Annotated[bool, Option("--stream", help="An engine that takes one frame at a time.")] = False,
     motion: Annotated[bool, Option("--motion", help="Include the motion head.")] = False,

@@ -9,7 +9,7 @@ from runtime.spec import check_size
 
 MAX_BATCH = 64
 BACKENDS = ("auto", "tensorrt", "onnx", "torch")
-RANGE_METHODS = ("percentile", "minmax", "entropy")
+RANGE_METHODS = ("minmax", "percentile", "entropy")
 
 
 @dataclass(frozen=True)

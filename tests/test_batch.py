@@ -9,6 +9,7 @@ import pytest
 
 from runtime.cli import main
 from runtime.video.batch import process_all
+from runtime.video.cluster import private_ray
 
 from .helpers import BIN, ball, invoke, snapshot, write_image, write_toy_engine
 from .videos import balls, write_video
@@ -121,24 +122,37 @@ def test_after_kill_9_a_second_run_ends_as_an_undisturbed_one(toy, many, tmp_pat
     assert finished.items() <= times(tmp_path).items()
 
 
-def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(toy, many, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps Ray to the loopback address.
-    utilities = pytest.importorskip("ray.cluster_utils")
+def children(name):
+    return [
+        p
+        for p in psutil.Process().children(recursive=True)
+        if name in " ".join(p.as_dict(["cmdline"])["cmdline"] or [])
+    ]
+
+
+@pytest.fixture
+def two_nodes(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps the command's Ray to the loopback address too.
+    pytest.importorskip("ray")
     node = {"num_cpus": 1, "num_gpus": 0, "node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
-    cluster = utilities.Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    try:
+    with private_ray():
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
-        assert cluster.address.startswith("127.0.0.1:")
-        command = [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{tmp_path}/", "--ray", cluster.address]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
-            wait_until_midway(run, tmp_path)
-            workers = [p for p in psutil.Process().children(recursive=True) if p.name().startswith("ray::_Remote")]
-            assert len({worker.ppid() for worker in workers}) == 2
-            finished = times(tmp_path)
-            os.kill(workers[0].pid, signal.SIGKILL)
-            assert "0 stale, 0 failed" in run.communicate(timeout=300)[1]
-    finally:
-        cluster.shutdown()
+    yield cluster
+    cluster.shutdown()
+
+
+def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(two_nodes, toy, many, tmp_path):
+    assert two_nodes.address.startswith("127.0.0.1:")
+    assert not children("dashboard/dashboard.py")
+    command = [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{tmp_path}/", "--ray", two_nodes.address]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        wait_until_midway(run, tmp_path)
+        workers, finished = children("ray::_Remote"), times(tmp_path)
+        assert len({worker.ppid() for worker in workers}) == 2
+        os.kill(next((w for w in workers if "_Remote.do" in w.cmdline()[0]), workers[0]).pid, signal.SIGKILL)
+        assert "0 stale, 0 failed" in run.communicate(timeout=300)[1]
     assert outputs(tmp_path) == outputs(many / "out")
     assert finished.items() <= times(tmp_path).items()

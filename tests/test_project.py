@@ -125,6 +125,15 @@ for script in distribution("mam-vsod").entry_points:
     assert result.stdout.count("Usage:") == 6, result.stderr
 
 
+def test_onnx_runtime_starts_no_telemetry(toy, tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    code = "import os, runtime; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'; runtime.Engine(sys.argv[1], 'cpu')"
+    assert python(code, toy).returncode == 0
+    assert not list(tmp_path.iterdir())  # Telemetry would store a device identifier here.
+
+
 def test_the_camera_example(toy, tmp_path):
     lines = run(sys.executable, ROOT / "examples/camera.py", toy, write_video(tmp_path / "a.mp4", balls())).splitlines()
     assert len(lines) == 9

@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from types import ModuleType
+from unittest.mock import patch
 
 from ..errors import BackendError, MamError, first_line, require
 from ..spec import read_spec
@@ -23,19 +26,29 @@ class _Remote:
             return error
 
 
+@contextmanager
+def private_ray() -> Iterator[ModuleType]:
+    """Ray, set so that a cluster started in this block listens on the loopback address and contacts nothing."""
+    with patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"):
+        ray = require("ray")
+        # With the dashboard and usage statistics off, the API server would still ask cloud metadata services
+        # where it is running. No option stops that, and nothing here needs the server.
+        with patch("ray._private.node.Node.start_api_server"):
+            yield ray
+
+
 def spread(worker: Worker, tasks: Sequence[Task], address: str) -> Iterator[Outcome]:
     """Ray restarts a worker that dies and gives it its task again. Every node must see the same paths."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray = require("ray")
-    joined = not ray.is_initialized()
-    if joined:
-        local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
-        try:
-            ray.init(address, log_to_driver=False, logging_level="ERROR", **local)
-        except (ConnectionError, ValueError) as error:
-            raise BackendError(
-                f"There is no Ray cluster at {address} ({first_line(error)}). Check `ray status`."
-            ) from error
+    with private_ray() if address == "local" else nullcontext(require("ray")) as ray:
+        joined = not ray.is_initialized()
+        if joined:
+            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == "local" else {}
+            try:
+                ray.init(address, log_to_driver=False, logging_level="ERROR", **local)
+            except (ConnectionError, ValueError) as error:
+                raise BackendError(
+                    f"There is no Ray cluster at {address} ({first_line(error)}). Check `ray status`."
+                ) from error
     actors = []
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -1,5 +1,6 @@
 """A video file with the source's timestamps, pixel aspect and audio, and none of its tags."""
 
+import math
 import threading
 from contextlib import suppress
 from fractions import Fraction
@@ -43,6 +44,7 @@ class VideoSink(Sink):
         self._origin = first.pts * first.time_base if source.live else Fraction(0)
         self._time_base = _MILLISECOND if kind == "webm" else first.time_base
         self._durations: dict[int, int] = {}
+        self._audio_dts: dict[int, int] = {}
         self._last_pts: int | None = None
         self._lock, self._closed = threading.Lock(), False
 
@@ -85,6 +87,10 @@ class VideoSink(Sink):
             shift = round(self._origin / packet.time_base)
             packet.dts, packet.pts = packet.dts - shift, (packet.dts if packet.pts is None else packet.pts) - shift
             if copied:
+                # Recorders repeat a timestamp now and then, which muxers refuse.
+                late = max(self._audio_dts.get(stream.index, -math.inf) + 1 - packet.dts, 0)
+                packet.dts, packet.pts = packet.dts + late, packet.pts + late
+                self._audio_dts[stream.index] = packet.dts
                 packet.stream = stream
                 self._container.mux(packet)
             else:
