@@ -12,7 +12,8 @@ from calibration.ranges import measure
 from calibration.repair import repair
 from runtime import AccuracyError, Engine
 from runtime.backends.cpu_graph import for_cpu
-from runtime.backends.onnxruntime import cpu_runner
+from runtime.backends.onnxruntime import cpu_runner, has_cuda
+from runtime.cuda.driver import has_gpu
 from runtime.spec import Spec
 
 from . import parity
@@ -110,4 +111,7 @@ def _simulated(model: onnx.ModelProto, spec: Spec) -> Engine:
 
 def _save(job: Job, written: Written, model: onnx.ModelProto, spec: Spec) -> Written:
     (job.staging / written.path.name).write_bytes(describe(model, spec))
+    if spec.precision != "int8" and has_cuda() and has_gpu():
+        with Engine(job.staging / written.path.name, "cuda") as engine:
+            job.check(written, engine, f"on {engine.device}")
     return written

@@ -109,6 +109,8 @@ def _davis(root: Path, split: str) -> list[Video]:
         for line in lines
         if line.strip()
     )
+    if not names:
+        raise InputError(f"{listing} is empty. List the videos in it.")
     return [_video(name, root / "JPEGImages/480p" / name, root / "Annotations/480p" / name) for name in names]
 
 

@@ -52,8 +52,9 @@ def test_the_cpu_graph_is_near_fp32_and_cannot_saturate_without_vnni(int8, small
     weights = [t for t in onnx.load(int8 / "model.onnx").graph.initializer if t.data_type == onnx.TensorProto.INT8]
     assert 2 * 255 * max(np.abs(numpy_helper.to_array(tensor).astype(int)).max() for tensor in weights) < 2**15
     clips = np.array(balls(4, width=64))[None]
-    with Engine(int8 / "model.onnx") as engine:
-        assert 0 < np.abs(engine(clips) - reference(small_ckpt, clips)).mean() < 0.03
+    for name in ("model.onnx", "model.trt.onnx"):
+        with Engine(int8 / name, "cpu") as engine:
+            assert 0 < np.abs(engine(clips) - reference(small_ckpt, clips)).mean() < 0.03
 
 
 @pytest.fixture

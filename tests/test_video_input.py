@@ -120,6 +120,15 @@ def test_other_kinds_of_image(tmp_path, kind):
     assert_shows(tmp_path / "a.png", [np.ascontiguousarray(shown)], within=1)
 
 
+def test_a_broadcast_recorded_from_between_key_frames_starts_at_the_next(tmp_path):
+    frames = balls(30)
+    path = write_video(tmp_path / "a.ts", frames, options={"g": "10", "bf": "0", "crf": "8", "sc_threshold": "0"})
+    with av.open(str(path)) as container:
+        start = [packet.pos for packet in container.demux()][3]
+    path.write_bytes(path.read_bytes()[start:])
+    assert_shows(path, frames[10:])
+
+
 def test_a_wrong_frame_count_in_the_header_is_ignored(tmp_path):
     def at_25_fps(stream):
         stream.time_base = stream.codec_context.time_base = Fraction(1, 25)

@@ -18,13 +18,18 @@ from .cpu import CpuRunner, usable_cores
 CUDA = "CUDAExecutionProvider"
 
 
+def has_cuda() -> bool:
+    return CUDA in require("onnxruntime").get_available_providers()
+
+
 def open_onnx(path: Path, device: str | None, threads: int | None) -> Backend:
-    spec, ort = read_spec(path), require("onnxruntime")
-    can_cuda = CUDA in ort.get_available_providers()
+    spec, can_cuda = read_spec(path), has_cuda()
     if device == "cpu" or (device is None and (spec.cpu_only or not can_cuda or not has_gpu())):
         from .cpu_graph import load_for_cpu
 
-        return cpu_runner(spec, load_for_cpu(path), threads)
+        # TensorRT's INT8 graph has 8-bit weights, which ONNX Runtime's fast kernels overflow on many CPUs.
+        as_written = spec.precision == "int8" and not spec.cpu_only
+        return cpu_runner(spec, load_for_cpu(path), threads, as_written)
     if spec.cpu_only:
         raise InputError(f"{path} is the INT8 graph for CPUs. On a GPU, run the plan built from model.trt.onnx.")
     gpu = Device(gpu_index(device))

@@ -6,7 +6,7 @@ from typing import cast
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 
 from ..images import resize
 
@@ -14,7 +14,7 @@ from ..images import resize
 RGB, BT709, UNSPECIFIED, BT601 = 0, 1, 2, 5
 LIMITED, FULL = 1, 2
 
-_PRECISE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_PRECISE = 0x4 | 0x40000 | 0x2000  # swscale's bicubic, accurate_rnd and full_chroma_int. PyAV 17 names only the first.
 
 
 @dataclass(frozen=True)

@@ -137,10 +137,14 @@ class Source:
         if not self.live:
             stream.codec_context.options = {**stream.codec_context.options, "err_detect": "crccheck+explode"}
         damaged = InputError(f"{name} is truncated or damaged. Copy it again, or repair it by transcoding with FFmpeg.")
+        # A recording of a broadcast starts anywhere, and a player shows it from its first key frame.
+        started = container.format.name != "mpegts"
         with _reading(name):
             for packet in container.demux(stream, *self.audio):
                 if packet.stream.index != stream.index:
                     yield from [packet] if packet.size else []
+                    continue
+                if not (started := started or packet.is_keyframe):
                     continue
                 try:
                     frames = stream.decode(packet)
