@@ -29,7 +29,7 @@ class Latency:
 def take_turns(runners: Sequence[Runner], runs: int) -> list[tuple[Latency, Latency | None]]:
     """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions."""
     samples: list[tuple[list[float], list[float]]] = [([], []) for _ in runners]
-    warm_up = 5 if any(runner.compute for runner in runners) else 1
+    warm_up = 5 if any(runner.compute for runner in runners) else 2  # ONNX Runtime plans its memory on run two.
     for _ in range(warm_up + runs):
         for runner, (host, compute) in zip(runners, samples, strict=True):
             if runner.compute:

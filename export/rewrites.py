@@ -90,8 +90,9 @@ class MixedHead(nn.Module):
         # Kernels pad a single output channel to eight or more. The nine taps as channels waste far less.
         size = self.resize_conv.size
         taps = self.out_taps @ x.reshape(-1, size * size, x.shape[3]).transpose(1, 2)
-        taps = F.pad(taps.reshape(-1, 3, 3, size, size), (1, 1, 1, 1))
-        rows = sum(taps[:, dy : dy + 1, :, dy : dy + size] for dy in range(1, 3)) + taps[:, :1, :, :size]
-        return sum((rows[:, :, dx : dx + 1, :, dx : dx + size] for dx in range(3)), self.out_bias).reshape(
-            -1, size, size
-        )
+        # With a zero border and laid out flat, each tap's shifted plane is one contiguous run.
+        row, plane = size + 2, (size + 3) * (size + 2)
+        taps = F.pad(taps.reshape(-1, 9, size, size), (1, 1, 1, 2)).reshape(-1, 9 * plane)
+        starts = (tap * plane + tap // 3 * row + tap % 3 for tap in range(9))
+        logits = sum((taps[:, start : start + size * row] for start in starts), self.out_bias)
+        return logits.reshape(-1, size, row)[..., :size]

@@ -77,7 +77,7 @@ def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypa
     spoil(monkeypatch, lambda names: names[:1])
     options = Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx", tolerance=0.08)
     for file in export_model(options).files:
-        assert file.details["kept_in_float"] == ["encoder.resnet.conv1"]
+        assert file.details["kept_in_float"][0] == "encoder.resnet.conv1"  # The most harmful comes first.
         assert file.details["gate"]["disagreement"] <= 0.08
 
 

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional as F
@@ -10,6 +11,8 @@ from export.deploy import deploy
 from mamnet import checkpoint
 from mamnet.network import MMN, Features, neighbours, resize
 from mamnet.resize_conv import STRIDES, ResizeConv
+from runtime.backends.onnxruntime import cpu_session
+from runtime.backends.winograd import use_winograd
 from runtime.spec import Spec
 
 from .golden import seeded
@@ -66,3 +69,26 @@ def test_sharing_equals_the_reference_given_the_key_frames_deep_features(small_c
         before, after = (features.take(torch.tensor(order)) for order in neighbours(4))
         pyramid = network.decode(own, network.astm.query(res5[source]), before, after)
         torch.testing.assert_close(result, network.saliency_head(pyramid, (64, 64))[:, 0].sigmoid(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "stride", "rewritten"),
+    [(4, 12, 1, True), ("B", 18, 1, True), (4, 14, 1, False), (4, 24, 2, False)],
+)
+def test_winograd_equals_the_plain_convolution(batch, size, stride, rewritten):
+    torch.manual_seed(size)
+    x, weight, bias = torch.rand(4, 256, size, size), torch.randn(5, 256, 3, 3) / 48, torch.randn(5)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 20]>
+        conv (float[{batch},256,{size},{size}] x) => (float[?,?,?,?] y) {{
+            a = Relu(x)
+            b = Conv<pads = [1, 1, 1, 1], strides = [{stride}, {stride}]>(a, weight, bias)
+            y = Identity(b)
+        }}""")
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(v.numpy(), k) for k, v in (("weight", weight), ("bias", bias))
+    )
+    use_winograd(model := onnx.shape_inference.infer_shapes(model))
+    assert any(node.op_type == "Conv" for node in model.graph.node) != rewritten
+    (result,) = cpu_session(model.SerializeToString()).run(None, {"x": x.numpy()})
+    np.testing.assert_allclose(result, F.conv2d(x, weight, bias, stride, 1), atol=5e-5)

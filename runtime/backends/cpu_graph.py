@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from ..errors import InputError
+from .winograd import use_winograd
 
 
 def load_for_cpu(path: Path) -> bytes:
@@ -20,6 +21,7 @@ def load_for_cpu(path: Path) -> bytes:
 def for_cpu(content: bytes) -> bytes:
     model = onnx.load_model_from_string(content)
     widen(model)
+    use_winograd(model)
     return model.SerializeToString()
 
 
