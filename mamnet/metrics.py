@@ -39,7 +39,15 @@ def _prepare(prediction: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def s_measure(prediction: np.ndarray, label: np.ndarray) -> float:
-    return float(require("py_sod_metrics").Smeasure().cal_sm(*_prepare(prediction, label)))
+    return _s_measure(*_prepare(prediction, label))
+
+
+def _s_measure(scaled: np.ndarray, truth: np.ndarray) -> float:
+    measure = require("py_sod_metrics").Smeasure()
+    ssim = measure.ssim
+    # An object centred on the last row or column leaves a quadrant empty. It weighs nothing, but would give NaN.
+    measure.ssim = lambda part, true_part: ssim(part, true_part) if part.size else 0.0
+    return float(measure.cal_sm(scaled, truth))
 
 
 def score_frame(prediction: np.ndarray, label: np.ndarray) -> Score:
@@ -49,7 +57,7 @@ def score_frame(prediction: np.ndarray, label: np.ndarray) -> Score:
     f_measure = sod.FmeasureV2({"f": sod.FmeasureHandler(with_dynamic=True, with_adaptive=False, beta=0.3)})
     f_measure.step(scaled, truth, normalize=False)
     return Score(
-        float(sod.Smeasure().cal_sm(scaled, truth)),
+        _s_measure(scaled, truth),
         float(sod.MAE().cal_mae(scaled, truth)),
         f_measure.get_results()["f"]["dynamic"],
     )

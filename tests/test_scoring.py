@@ -28,6 +28,12 @@ def test_scores_of_a_frame_worked_by_hand():
     )
 
 
+def test_an_object_on_the_last_column_has_a_score():
+    label = np.zeros((8, 8), np.uint8)
+    label[2:5, -1] = 255
+    assert score_frame(label, label).s_measure == pytest.approx(1)
+
+
 def test_a_prediction_is_scaled_to_its_own_range_and_truncated():
     label = ball()[1]
     assert score_frame(np.where(label, 0.3, 0.1).astype(np.float32), label).mae == 0

@@ -79,7 +79,6 @@ def main(engine_path: Path, folder: Path, work: Path) -> None:
         "Bare transcode": lambda: transcode(long, out),
         "OpenCV loop": lambda: opencv_loop(long, out, maps[0, 0]),
         "mam-run --mode overlay, no inference": lambda: process(long, out, instant, overwrite=True),
-        "mam-run --mode mask, no inference": lambda: process(long, out, instant, Settings("mask"), overwrite=True),
     }
     report(without, 240, 3)
 

@@ -6,6 +6,8 @@ from fractions import Fraction
 
 import av
 
+from .settings import MAP_MODES
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -16,23 +18,26 @@ class Codec:
 
 
 X264 = {"preset": "veryfast", "crf": "18"}
+# A map is flat but for its edges, so a search for motion gains little, and it would take cores from a CPU engine.
+X264_MAPS = {"preset": "ultrafast", "crf": "18", "x264-params": "cabac=1:deblock=0,0"}
 NVENC = {"preset": "p4", "rc": "vbr", "cq": "19", "b": "0"}
 VP9 = {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
 
 
-def choose_codec(container: str, alpha: bool, width: int, height: int, gpu: int | None) -> Codec:
+def choose_codec(container: str, mode: str, width: int, height: int, gpu: int | None) -> Codec:
     if container == "webm":
         return Codec("libvpx-vp9", "yuv420p", VP9)
-    if alpha:
+    if mode == "cutout":
         # A fixed quantiser skips the encoder's slow search for a bit rate.
         return Codec(
             "prores_ks", "yuv444p", {"profile": "4444", "flags": "+qscale", "global_quality": "472"}, "yuva444p10le"
         )
+    x264 = X264_MAPS if mode in MAP_MODES else X264
     if width % 2 or height % 2:
-        return Codec("libx264", "yuv444p", X264)  # H.264 has odd sizes only with full chroma.
+        return Codec("libx264", "yuv444p", x264)  # H.264 has odd sizes only with full chroma.
     if gpu is not None and _nvenc_opens(width, height, gpu):
         return Codec("h264_nvenc", "yuv420p", NVENC | {"gpu": str(gpu)})
-    return Codec("libx264", "yuv420p", X264)
+    return Codec("libx264", "yuv420p", x264)
 
 
 @functools.cache

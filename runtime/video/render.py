@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import InputError
 from ..images import resize
 from .picture import FULL, LIMITED, RGB, Picture, convert, planes
-from .settings import Settings
+from .settings import MAP_MODES, Settings
 from .source import Source
 
 TINT, TINT_STRENGTH = "#ff3050", 0.5
@@ -26,7 +26,7 @@ class Renderer:
 
     def __init__(self, settings: Settings, layout: str, matrix: int) -> None:
         self.mode, self.layout, self.matrix = settings.mode, layout, matrix
-        self._is_map = self.mode in ("mask", "motion")
+        self._is_map = self.mode in MAP_MODES
         self.pixel_format = layout
         if self.mode == "cutout":
             self.pixel_format = layout.replace("yuv", "yuva").replace("gbr", "gbra")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ..errors import InputError
 
 MODES = ("overlay", "mask", "cutout", "blur", "replace", "motion", "boxes")
+MAP_MODES = ("mask", "motion")
 FORMATS = ("mp4", "webm", "mov", "png", "jsonl")
 
 

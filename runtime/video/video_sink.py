@@ -37,7 +37,7 @@ class VideoSink(Sink):
         self, path: Path, kind: str, settings: Settings, source: Source, first: Picture, gpu: int | None
     ) -> None:
         self._name, self._size = source.name, (first.frame.width, first.frame.height)
-        codec = choose_codec(kind, settings.mode == "cutout", *self._size, gpu)
+        codec = choose_codec(kind, settings.mode, *self._size, gpu)
         matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
         self._render = Renderer(settings, codec.layout, matrix)
         # A camera's clock starts when the machine did.
