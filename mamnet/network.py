@@ -16,7 +16,6 @@ from torch.nn import functional as F
 WIDTH = 64
 KEY, VALUE = 64, 128
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-BACKBONES = ("resnet18", "resnet34", "resnet50", "resnet101")
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
