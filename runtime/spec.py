@@ -9,7 +9,7 @@ from pathlib import Path
 from .clips import CLIP_FRAMES
 from .errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 MAX_SIZE = 1024
 STATES = ("before", "current", "next")
 _MARKER = "mam-vsod:"
@@ -42,6 +42,7 @@ class Spec:
     motion: bool = False
     state_size: int = 0  # Values that a stream engine keeps for each frame. Zero for a clip engine.
     share_deep: int = 1
+    network: str = "paper"  # Or lite.
     backbone: str = ""
     weights: str = ""  # A digest of the checkpoint's tensors.
     drift: float = 0.0  # Of INT8 or shared features: the mean error against PyTorch on the probe clip, at export.
@@ -57,6 +58,11 @@ class Spec:
     def exact(self) -> bool:
         """Whether it differs from the reference network by rounding alone."""
         return self.precision != "int8" and self.share_deep == 1
+
+    @property
+    def has_key_frames(self) -> bool:
+        """Whether frames take their deep features from another frame of the clip, which must be of the same shot."""
+        return self.share_deep > 1 or (self.network == "lite" and not self.stream)
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:

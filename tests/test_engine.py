@@ -189,7 +189,7 @@ def test_format_1_is_read_and_a_later_one_is_refused(tmp_path):
     )
     assert Spec.find(stored, tmp_path) == Spec(64, 2, "fp16", True, 0, 2, "resnet18", "ab", 0.5)
     with pytest.raises(InputError, match="Upgrade"):
-        Spec.find(stored.replace(b'"format":1', b'"format":2'), tmp_path)
+        Spec.find(stored.replace(b'"format":1', b'"format":99'), tmp_path)
 
 
 def test_the_torch_back_end_fuses_every_convolution_with_its_relu(exported):
