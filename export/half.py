@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from runtime.backends.cpu_graph import widen
+from runtime.backends.onnxruntime.cpu_graph import widen
 
 from .parity import FP16_LARGEST
 

@@ -11,8 +11,8 @@ from calibration.observe import peaks
 from calibration.ranges import measure
 from calibration.repair import repair
 from runtime import AccuracyError, Engine
-from runtime.backends.cpu_graph import for_cpu
 from runtime.backends.onnxruntime import cpu_runner, has_cuda
+from runtime.backends.onnxruntime.cpu_graph import for_cpu
 from runtime.cuda.driver import has_gpu
 from runtime.spec import Spec
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from calibration import footage
 from mamnet import checkpoint, pretrained
 from runtime import BackendError, Engine, InputError
-from runtime.backends.tensorrt_library import Library
+from runtime.backends.tensorrt.libraries import Library
 from runtime.cuda.driver import has_gpu
 from runtime.errors import require
 from runtime.files import write_json

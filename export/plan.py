@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runtime import BackendError, InputError
-from runtime.backends.tensorrt_library import Library, installed, library, no_library
+from runtime.backends.tensorrt.libraries import Library, installed, library, no_library
 from runtime.cuda.driver import Device, has_gpu
 from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec

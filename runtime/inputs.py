@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from .arrays import Array
 from .backends import Backend
 from .clips import CLIP_FRAMES
 from .cuda.array import is_gpu_array
-from .cuda.runner import Array, CudaRunner
+from .cuda.runner import CudaRunner
 from .errors import InputError
 
 

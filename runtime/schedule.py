@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .arrays import Array
 from .clips import Clip, cut_clips, cut_overlapping
-from .cuda.runner import Array
 from .session import Session, Wait
 
 

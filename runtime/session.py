@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from .arrays import Array
 from .backends import Backend
-from .cuda.runner import Array
 from .errors import AccuracyError, InputError
 
 Wait = Callable[[], None]

@@ -15,8 +15,8 @@ from export.half import simulate, to_half
 from export.options import Options
 from export.publish import publishing
 from runtime import AccuracyError, Engine
-from runtime.backends.cpu_graph import for_cpu
 from runtime.backends.onnxruntime import cpu_runner
+from runtime.backends.onnxruntime.cpu_graph import for_cpu
 from runtime.images import read_image, resize
 from runtime.spec import read_spec
 

@@ -12,7 +12,7 @@ from mamnet import checkpoint
 from mamnet.network import MMN, Features, neighbours, resize
 from mamnet.resize_conv import STRIDES, ResizeConv
 from runtime.backends.onnxruntime import cpu_session
-from runtime.backends.winograd import use_winograd
+from runtime.backends.onnxruntime.winograd import use_winograd
 from runtime.spec import Spec
 
 from .golden import seeded

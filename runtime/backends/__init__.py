@@ -1,11 +1,11 @@
-"""One module for each library that can run an engine file. Each is imported only when its kind of file is opened."""
+"""One folder for each library that can run an engine file. Each is imported only when its kind of file is opened."""
 
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from ..cuda.runner import Array
+from ..arrays import Array
 from ..errors import InputError
 from ..spec import Spec
 

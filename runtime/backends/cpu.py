@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..cuda.runner import Array
+from ..arrays import Array
 from ..spec import Spec
 
 Run = Callable[[dict[str, np.ndarray]], Mapping[str, np.ndarray]]

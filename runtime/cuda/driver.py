@@ -37,6 +37,13 @@ def count_devices() -> int:
     return int(call("cuDeviceGetCount"))
 
 
+def require_driver(cuda: int, user: str) -> None:
+    """Fail unless the driver runs programs built for this major version of CUDA. `user` names such a program."""
+    major, minor = divmod(int(call("cuDriverGetVersion")) // 10, 100)
+    if major < cuda:
+        raise BackendError(f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {user} needs {cuda}.")
+
+
 def has_gpu() -> bool:
     try:
         return count_devices() > 0

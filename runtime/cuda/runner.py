@@ -8,12 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..arrays import Array
 from ..spec import STATES, Spec
 from .array import DeviceArray, borrow
 from .driver import Device, call
 from .pool import Pool, byte_size, hand_over
-
-Array = np.ndarray | DeviceArray
 
 _LEGACY_STREAM = 1
 

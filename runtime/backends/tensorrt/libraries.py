@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import BackendError, InputError, first_line, require
-from ..files import atomic, cache_folder
+from ...errors import BackendError, InputError, first_line, require
+from ...files import atomic, cache_folder
 
 MODULES = ("tensorrt", "tensorrt_rtx")
 

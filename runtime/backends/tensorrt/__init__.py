@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..cuda.driver import Device
-from ..cuda.pool import Pool
-from ..cuda.runner import CudaRunner
-from ..errors import BackendError, InputError
-from ..spec import Spec, find_spec
-from . import gpu_index
-from .tensorrt_library import Library, installed, library, no_library
+from ...cuda.driver import Device
+from ...cuda.pool import Pool
+from ...cuda.runner import CudaRunner
+from ...errors import BackendError, InputError
+from ...spec import Spec, find_spec
+from .. import gpu_index
+from .libraries import Library, installed, library, no_library
 
 
 def open_plan(path: Path, device: str | None) -> CudaRunner:

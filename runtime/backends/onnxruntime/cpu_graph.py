@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
-from ..errors import InputError
+from ...errors import InputError
 from .winograd import use_winograd
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..cuda.driver import Device, has_gpu
-from ..cuda.pool import Pool
-from ..cuda.runner import CudaRunner
-from ..errors import BackendError, InputError, first_line, require
-from ..spec import Spec, read_spec
-from . import Backend, gpu_index
-from .cpu import CpuRunner, usable_cores
+from ...cuda.driver import Device, has_gpu
+from ...cuda.pool import Pool
+from ...cuda.runner import CudaRunner
+from ...errors import BackendError, InputError, first_line, require
+from ...spec import Spec, read_spec
+from .. import Backend, gpu_index
+from ..cpu import CpuRunner, usable_cores
 
 CUDA = "CUDAExecutionProvider"
 
