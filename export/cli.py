@@ -13,6 +13,9 @@ Targets = Annotated[
     list[str] | None,
     Option("--target", metavar="SM...", help="GPUs for a TensorRT-RTX plan, such as sm89, or current."),
 ]
+Device = Annotated[
+    str | None, Option(help="The GPU to build and check on, as cuda:N, or cpu to use none. [default: the first]")
+]
 
 
 @command
@@ -39,6 +42,7 @@ def export_main(
         Option(help="auto writes ONNX, and a plan if TensorRT works here."),
     ] = "auto",
     target: Targets = None,
+    device: Device = None,
     backbone_file: Annotated[Path | None, Option(help="The starter's ResNet-50, in place of the download.")] = None,
     out: Annotated[Path, Option(help="Folder for model.onnx, model.plan and model.json.")] = Path(),
 ) -> None:
@@ -46,12 +50,15 @@ def export_main(
     options = Options(
         ckpt=ckpt, out=out, fp16=fp16, int8=int8, share_deep=share_deep, calib=calib or (), ranges=ranges,
         tolerance=tolerance, stream=stream, motion=motion, max_batch=max_batch, size=size, backend=backend,
-        targets=target or (), backbone_file=backbone_file,
+        targets=target or (), backbone_file=backbone_file, device=device,
     )  # fmt: skip
     from .pipeline import export_model
 
-    for file in export_model(options, say).files:
+    report = export_model(options, say)
+    for file in report.files:
         print(file)
+    for name, cause in report.not_written.items():
+        print(f"Did not write {out / name}. {cause}")
     print(f"Wrote {out / 'model.json'}")
 
 
@@ -60,8 +67,9 @@ def build_main(
     onnx: Annotated[Path, Argument(help="model.onnx from mam-export, or with INT8 model.trt.onnx.")],
     output: Annotated[Path | None, Option("--output", "-o", help="[default: model.plan beside it]")] = None,
     target: Targets = None,
+    device: Device = None,
 ) -> None:
     """Build a TensorRT plan on the machine that will run it. Needs no torch."""
     from .build import build
 
-    print(build(onnx, output, target or ()))
+    print(build(onnx, output, target or (), device))

@@ -40,6 +40,8 @@ def to_half(model: onnx.ModelProto, keep: list[str]) -> onnx.ModelProto:
     types |= {name: tensor.data_type for name, tensor in constants.items()}
     outputs = {value.name for value in graph.output}
     in_fp32 = set(keep) | {node.name for node in graph.node if outputs.intersection(node.output) - {"next"}}
+    # A node such as ConstantOfShape takes its type from a tensor of its own, so its result is cast instead.
+    in_fp32 |= {node.name for node in graph.node if any(a.t.data_type == FLOAT for a in node.attribute)}
     del graph.node[:], graph.initializer[:]
     floats = {name for name, kind in types.items() if kind == FLOAT}
     copies: dict[tuple[str, int], str] = {}

@@ -18,6 +18,7 @@ from runtime.spec import Spec
 
 from . import parity, probes
 from .deploy import ClipNetwork, Deployed
+from .gpu import find_gpu
 from .options import Options
 from .report import Written
 
@@ -83,19 +84,33 @@ class Job:
     def new_file(self, name: str) -> Written:
         return Written(Path(self.options.out) / name)
 
-    def check_rewrites(self, engine: Engine) -> None:
-        """Before anything inexact is done, the FP32 form must equal PyTorch's."""
-        error = parity.compare(parity.maps_of(engine, self.clips), self.unrounded)
-        if not error.within(replace(self.spec, precision="fp32", share_deep=1)):
-            raise AccuracyError(
-                f"The FP32 graph is too far from PyTorch ({error}), so nothing was written. Check the libraries."
-            )
+    def draft_of(self, written: Written) -> Path:
+        return self.staging / written.path.name
 
-    def check(self, written: Written, engine: Engine, how: str, verdict: Verdict | None = None) -> Spec:
-        """Hold an engine to PyTorch, or if it is inexact to the gate. Returns its description with its drift."""
+    def check_rewrites(self, engine: Engine) -> parity.Maps:
+        """Before anything inexact is done, the FP32 form must equal PyTorch's. Returns its maps of the probe clips."""
+        maps = parity.maps_of(engine, self.clips)
+        error = parity.compare(maps, self.unrounded)
+        if not error.within(replace(self.spec, precision="fp32", share_deep=1)):
+            raise AccuracyError(f"The FP32 graph is too far from PyTorch ({error}). Check the libraries.")
+        return maps
+
+    def check(
+        self,
+        written: Written,
+        engine: Engine,
+        how: str,
+        verdict: Verdict | None = None,
+        maps: parity.Maps | None = None,
+    ) -> Spec:
+        """Hold an engine to PyTorch, or if it is inexact to the gate. Returns its description with its drift.
+
+        Give the gate's `verdict` and the `maps` of the probe clips where they are known already.
+        """
         if self.spec.exact:
+            maps = maps or parity.maps_of(engine, self.clips)
             written.compared(
-                parity.check(engine, self.clips, self.reference, written.path.name), f"against PyTorch, {how}"
+                parity.check(maps, self.reference, self.spec, written.path.name), f"against PyTorch, {how}"
             )
             return self.spec
         verdict = self.pass_gate(verdict or self.gate.judge(engine), written.path.name)
@@ -103,12 +118,21 @@ class Job:
         figures = ("s_loss", "disagreement", "mean_difference", "limit")
         written.details["gate"] = {name: getattr(verdict, name) for name in figures} | {"clips": len(verdict.maps)}
         (self.staging / "model.worst.png").write_bytes(worst_frames(self.gate, verdict))
-        return replace(self.spec, drift=parity.compare(parity.maps_of(engine, self.clips), self.reference).mean)
+        maps = maps or parity.maps_of(engine, self.clips)
+        return replace(self.spec, drift=parity.compare(maps, self.reference).mean)
+
+    def check_on_gpu(self, written: Written) -> Spec | None:
+        """As `check`, on the file itself. None if that cannot be done here, and then the report says why."""
+        with written.unless_it_cannot_run("on a GPU"):
+            device = f"cuda:{find_gpu(self.options.device).index}"
+            with Engine(self.draft_of(written), device) as engine:
+                return self.check(written, engine, f"on {device}")
+        return None
 
     def pass_gate(self, verdict: Verdict, name: str) -> Verdict:
         if not verdict.passed:
             raise AccuracyError(
-                f"{name} misses the accuracy gate by {verdict.figure - verdict.limit:.4f} ({verdict}), so nothing was "
-                "written. Choose a milder mode, give more varied --calib footage, or raise --tolerance."
+                f"{name} misses the accuracy gate by {verdict.figure - verdict.limit:.4f} ({verdict}). "
+                "Choose a milder mode, give more varied --calib footage, or raise --tolerance."
             )
         return verdict

@@ -1,19 +1,19 @@
 """Making and checking model.onnx, and with INT8 model.trt.onnx."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from calibration import qdq
+from calibration.gate import Verdict
 from calibration.observe import peaks
 from calibration.ranges import measure
-from calibration.repair import repair
+from calibration.repair import Repair, repair
 from runtime import AccuracyError, Engine
-from runtime.backends.onnxruntime import cpu_runner, has_cuda
+from runtime.backends.onnxruntime import cpu_runner
 from runtime.backends.onnxruntime.cpu_graph import for_cpu
-from runtime.cuda.driver import has_gpu
 from runtime.spec import Spec
 
 from . import parity
@@ -21,51 +21,81 @@ from .half import simulate, to_half, unsafe_nodes
 from .job import ON_CPU, SIMULATED, Job
 from .report import Written
 from .tracing import describe, to_onnx
+from .widening import widening_steps
+
+# Writes and checks the file for GPUs, with these nodes in FP32.
+WriteForGpu = Callable[[list[str]], Written]
 
 
-def write_onnx(job: Job) -> list[Written]:
-    """The last file is the one that TensorRT builds from."""
+class _TooCoarse(AccuracyError):
+    """FP16's rounding alone takes the maps too far from the reference."""
+
+
+def write_onnx(job: Job) -> Iterator[list[Written]]:
+    """Write the files, check them on the CPU, and yield them. The last is the one that TensorRT builds from.
+
+    If that misses on a real GPU, take the next item: the same files, with more of the last one in FP32.
+    """
     spec = job.spec
     job.say("Tracing the network.")
     fp32 = to_onnx(job.module, spec.inputs, list(spec.outputs))
+    floating = _on_cpu(fp32, spec)
+    maps = job.check_rewrites(floating)
     if spec.precision == "fp32":
         written = job.new_file("model.onnx")
-        engine = _on_cpu(fp32, spec)
-        if not spec.exact:
-            job.check_rewrites(engine)
-        return [_save(job, written, fp32, job.check(written, engine, ON_CPU))]
+        yield [_save(job, written, fp32, job.check(written, floating, ON_CPU, maps=maps))]
+        return
 
-    floating = _on_cpu(fp32, spec)
-    job.check_rewrites(floating)
-    in_fp32 = unsafe_nodes(fp32, peaks(fp32, spec, job.range_clips))
-    convs = [node.name for node in fp32.graph.node if node.op_type == "Conv"]
-    if set(convs) <= set(in_fp32):
+    unsafe = unsafe_nodes(fp32, peaks(fp32, spec, job.range_clips))
+    if set(_convolutions(fp32)) <= set(unsafe):
         raise AccuracyError("No convolution of this checkpoint stays within FP16's range. Export it in FP32.")
     if spec.precision == "fp16":
-        in_fp32 = _precise_enough(job, fp32, in_fp32)
-        written, half = job.new_file("model.onnx"), to_half(fp32, in_fp32)
-        files = [_save(job, written, half, job.check(written, _simulated(half, spec), SIMULATED))]
+        floating.close()
+        yield from ([file] for file in _ever_wider(job, fp32, unsafe, lambda nodes: _write_fp16(job, fp32, nodes)))
     else:
-        files = _write_int8(job, fp32, floating, in_fp32)
-    files[-1].details["kept_in_fp32"] = kept = [name for name in convs if name in in_fp32]
-    files[-1].checked.append(
-        f"{len(kept)} of {len(convs)} convolutions need more range or digits than FP16, and stay in FP32"
-    )
-    return files
+        cpu_file, write_for_gpu = _write_int8(job, fp32, floating, unsafe)
+        floating.close()
+        yield from ([cpu_file, file] for file in _ever_wider(job, fp32, unsafe, write_for_gpu))
 
 
-def _precise_enough(job: Job, fp32: onnx.ModelProto, in_fp32: list[str]) -> list[str]:
-    """`in_fp32`, and as much more as parity needs: the attention, whose logits can be large, then all that follows."""
-    names = [node.name for node in fp32.graph.node]
-    start, end = names.index("key_value"), names.index("astm.reduce.conv")
-    for more in ([], names[start:end]):
-        maps = parity.maps_of(_simulated(to_half(fp32, in_fp32 + more), job.spec), job.clips)
-        if parity.compare(maps, job.unrounded).within(replace(job.spec, share_deep=1)):
-            return in_fp32 + more
-    return in_fp32 + names[start:]
+def _ever_wider(job: Job, fp32: onnx.ModelProto, unsafe: list[str], write: WriteForGpu) -> Iterator[Written]:
+    """The file with only the `unsafe` nodes in FP32, and then after each widening step, wherever it passes."""
+    attempts: list[tuple[list[str], list[str]]] = [([], unsafe)]
+    for step in widening_steps(fp32):
+        parts, nodes = attempts[-1]
+        if not set(step.nodes) <= set(nodes):
+            attempts.append(([*parts, step.part], nodes + step.nodes))
+    convs = _convolutions(fp32)
+    for parts, nodes in attempts:
+        if parts:
+            job.say(f"Trying again with {' and '.join(parts)} in FP32.")
+        try:
+            written = write(nodes)
+        except _TooCoarse as error:
+            if nodes is attempts[-1][1]:
+                raise
+            job.say(str(error))
+            continue
+        written.details |= {"kept_in_fp32": [name for name in convs if name in nodes], "widened": parts}
+        written.checked.append(
+            f"{len(written.details['kept_in_fp32'])} of {len(convs)} convolutions need more range or digits than "
+            "FP16, and stay in FP32" + (f" with {' and '.join(parts)}" if parts else "")
+        )
+        yield written
 
 
-def _write_int8(job: Job, fp32: onnx.ModelProto, floating: Engine, in_fp32: list[str]) -> list[Written]:
+def _write_fp16(job: Job, fp32: onnx.ModelProto, in_fp32: list[str]) -> Written:
+    written, half = job.new_file("model.onnx"), to_half(fp32, in_fp32)
+    with _simulated(half, job.spec) as engine:
+        maps = parity.maps_of(engine, job.clips)
+        error = parity.compare(maps, job.unrounded)
+        if not error.within(replace(job.spec, share_deep=1)):
+            raise _TooCoarse(parity.too_far(written.path.name, error))
+        return _save(job, written, half, job.check(written, engine, SIMULATED, maps=maps))
+
+
+def _write_int8(job: Job, fp32: onnx.ModelProto, floating: Engine, unsafe: list[str]) -> tuple[Written, WriteForGpu]:
+    """The file for CPUs, and a function that writes the one for TensorRT."""
     assert job.footage
     spec, layout = job.spec, qdq.Layout(fp32)
     if spec.share_deep > 1:
@@ -76,29 +106,37 @@ def _write_int8(job: Job, fp32: onnx.ModelProto, floating: Engine, in_fp32: list
     ranges, means = statistics.ranges(job.options.ranges), statistics.channel_mean
     convs = [conv.name for conv in layout.convs]
 
-    def write(
-        name: str,
-        make: Callable[[Collection[str]], onnx.ModelProto],
-        run: Callable[[onnx.ModelProto, Spec], Engine],
-        how: str,
-    ) -> Written:
-        job.say(f"Checking {name}.")
-        result = repair(convs, lambda keep: run(make(keep), spec), floating, job.gate, clips, job.say)
-        written, model = job.new_file(name), make(result.kept)
-        checked = job.check(written, run(model, spec), how, result.verdict)
-        written.checked.append(f"{len(result.kept)} of {len(convs)} convolutions were kept in floating point to pass")
-        written.details |= {"kept_in_float": result.kept, "ranges": job.options.ranges, "calibration_clips": len(clips)}
-        return _save(job, written, model, replace(checked, cpu_only=name == "model.onnx"))
+    def cpu_graph(keep: Collection[str]) -> onnx.ModelProto:
+        return qdq.for_cpu(layout, ranges, means, keep)
 
-    return [
-        write("model.onnx", lambda keep: qdq.for_cpu(layout, ranges, means, keep), _on_cpu, ON_CPU),
-        write(
-            "model.trt.onnx",
-            lambda keep: to_half(qdq.for_tensorrt(layout, ranges, means, {*keep, *in_fp32}), in_fp32),
-            _simulated,
-            SIMULATED,
-        ),
-    ]
+    def gpu_graph(keep: Collection[str], in_fp32: list[str] = unsafe) -> onnx.ModelProto:
+        return to_half(qdq.for_tensorrt(layout, ranges, means, {*keep, *in_fp32}), in_fp32)
+
+    def repaired(name: str, engine_keeping: Callable[[Collection[str]], Engine]) -> Repair:
+        job.say(f"Checking {name}.")
+        return repair(convs, engine_keeping, floating, job.gate, clips, job.say)
+
+    def write(model: onnx.ModelProto, kept: list[str], verdict: Verdict | None, cpu_only: bool) -> Written:
+        written = job.new_file("model.onnx" if cpu_only else "model.trt.onnx")
+        with (_on_cpu if cpu_only else _simulated)(model, spec) as engine:
+            checked = job.check(written, engine, ON_CPU if cpu_only else SIMULATED, verdict)
+        written.checked.append(f"{len(kept)} of {len(convs)} convolutions were kept in floating point to pass")
+        written.details |= {"kept_in_float": kept, "ranges": job.options.ranges, "calibration_clips": len(clips)}
+        return _save(job, written, model, replace(checked, cpu_only=cpu_only))
+
+    cpu = repaired("model.onnx", lambda keep: _on_cpu(cpu_graph(keep), spec))
+    cpu_file = write(cpu_graph(cpu.kept), cpu.kept, cpu.verdict, cpu_only=True)
+    gpu = repaired("model.trt.onnx", lambda keep: _simulated(gpu_graph(keep), spec))
+
+    def write_for_gpu(in_fp32: list[str]) -> Written:
+        verdict = gpu.verdict if in_fp32 == unsafe else None  # The repair has judged that graph already.
+        return write(gpu_graph(gpu.kept, in_fp32), gpu.kept, verdict, cpu_only=False)
+
+    return cpu_file, write_for_gpu
+
+
+def _convolutions(model: onnx.ModelProto) -> list[str]:
+    return [node.name for node in model.graph.node if node.op_type == "Conv"]
 
 
 def _on_cpu(model: onnx.ModelProto, spec: Spec) -> Engine:
@@ -110,8 +148,5 @@ def _simulated(model: onnx.ModelProto, spec: Spec) -> Engine:
 
 
 def _save(job: Job, written: Written, model: onnx.ModelProto, spec: Spec) -> Written:
-    (job.staging / written.path.name).write_bytes(describe(model, spec))
-    if spec.precision != "int8" and has_cuda() and has_gpu():
-        with Engine(job.staging / written.path.name, "cuda") as engine:
-            job.check(written, engine, f"on {engine.device}")
+    job.draft_of(written).write_bytes(describe(model, spec))
     return written

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runtime import InputError
+from runtime.backends import check_device
 from runtime.files import StrPath
 from runtime.spec import check_size
 
@@ -31,9 +32,11 @@ class Options:
     backend: str = "auto"
     targets: Sequence[str] = ()
     backbone_file: StrPath | None = None
+    device: str | None = None
 
     def __post_init__(self) -> None:
         check_size(self.size)
+        check_device(self.device)
         inexact = "--int8" if self.int8 else "--share-deep" if self.share_deep > 1 else None
         faults = [
             (

@@ -30,12 +30,16 @@ class Error:
         return f"mean error {self.mean:.1e}, largest {self.max:.1e}"
 
     def within(self, spec: Spec) -> bool:
-        if not spec.exact:
-            # The gate judged it on footage. On the probe clip it must stay near what was measured then.
-            return self.mean <= 2 * spec.drift + FP16_BORDER
-        if spec.precision == "fp16":
-            return self.mean <= FP16_MEAN and self.border <= FP16_BORDER
-        return self.max <= FP32_MAX
+        statistic, largest = limit(spec)
+        return getattr(self, statistic) <= largest and (not spec.exact or self.border <= FP16_BORDER)
+
+
+def limit(spec: Spec) -> tuple[str, float]:
+    """The field of `Error` that such an engine is judged by, and its largest allowed value."""
+    if not spec.exact:
+        # The gate judged it on footage. On the probe clip it must stay near what was measured then.
+        return "mean", 2 * spec.drift + FP16_BORDER
+    return ("mean", FP16_MEAN) if spec.precision == "fp16" else ("max", FP32_MAX)
 
 
 def maps_of(engine: Engine, clips: np.ndarray) -> dict[str, np.ndarray]:
@@ -51,14 +55,19 @@ def compare(maps: Maps, reference: Maps) -> Error:
     )
 
 
-def check(engine: Engine, clips: np.ndarray, reference: Maps, name: str) -> Error:
-    error = compare(maps_of(engine, clips), reference)
-    if not error.within(engine.spec):
-        advice = (
-            "Export in FP32 instead." if engine.spec.precision != "fp32" else "Check the checkpoint and the libraries."
-        )
-        raise AccuracyError(f"{name} is too far from its reference ({error}), so nothing was written. {advice}")
+def first(maps: Maps, clips: int) -> Maps:
+    return {name: values[:clips] for name, values in maps.items()}
+
+
+def check(maps: Maps, reference: Maps, spec: Spec, name: str) -> Error:
+    error = compare(maps, reference)
+    if not error.within(spec):
+        raise AccuracyError(too_far(name, error))
     return error
+
+
+def too_far(name: str, error: Error) -> str:
+    return f"{name} is too far from its reference ({error})."
 
 
 def probe_batch(spec: Spec) -> np.ndarray:

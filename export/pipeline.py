@@ -1,64 +1,67 @@
 """`mam-export`'s job."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from calibration import footage
 from mamnet import checkpoint, pretrained
-from runtime import BackendError, Engine, InputError
-from runtime.backends.tensorrt.libraries import Library
-from runtime.cuda.driver import has_gpu
+from runtime import AccuracyError, BackendError, Engine, InputError
 from runtime.errors import require
 from runtime.files import write_json
 from runtime.spec import Spec, read_spec
 
-from .build import check_plan
 from .deploy import StreamNetwork, deploy
+from .gpu import optional_gpu
 from .job import Job
 from .options import Options
-from .plan import build_plan, find_builder
+from .plan import Builder, build_plan, find_builder
+from .plan_check import PlanCheck, Reference
 from .publish import publishing
 from .report import Report, Written
+
+PLAN = "model.plan"
 
 
 def export_model(options: Options, say: Callable[[str], None] = lambda message: None) -> Report:
     """Write the engine files into `options.out`. They replace an earlier export only once all have been checked."""
+    optional_gpu(options.device)  # A GPU that was asked for and is not there ends the export before its work.
     builder = _builder(options, say)
     with publishing(Path(options.out)) as staging:
         job = _prepare(options, staging, say)
-        if options.backend == "torch":
-            from .torch_file import write_program
-
-            files = [write_program(job)]
-        else:
-            from .onnx_files import write_onnx
-
-            files = write_onnx(job)
-        if builder:
-            files.append(_write_plan(job, builder, staging / files[-1].path.name, options.targets))
+        try:
+            files, not_written = _write_files(job, builder)
+        except AccuracyError as error:
+            advice = " An export in FP32 may pass." if job.spec.precision != "fp32" else ""
+            raise AccuracyError(f"No engine was written.{advice} {error}") from error
         ckpt = (
             options.ckpt
             and Path(options.ckpt).is_file()
             and os.path.relpath(Path(options.ckpt).resolve(), Path(options.out).resolve())
         )
-        report = Report(job.spec, ckpt or None, files)
+        # It also describes the plans that other tools build, so it is that of the file which they build from.
+        source = [file for file in files if file.path.name != PLAN][-1]
+        report = Report(read_spec(job.draft_of(source)), ckpt or None, files, not_written)
         write_json(staging / "model.json", report.to_json())
     return report
 
 
-def _builder(options: Options, say: Callable[[str], None]) -> Library | None:
+def _plan_is_required(options: Options) -> bool:
+    return options.backend == "tensorrt" or bool(options.targets)
+
+
+def _builder(options: Options, say: Callable[[str], None]) -> Builder | None:
     if options.backend == "torch":
         return None
     require("onnxruntime")
     if options.backend == "onnx":
         return None
     try:
-        return find_builder(options.targets)
+        return find_builder(options.targets, options.device)
     except BackendError as error:
-        if options.backend == "tensorrt" or options.targets:
+        if _plan_is_required(options):
             raise
-        say(f"There will be no model.plan. {error}")
+        say(f"There will be no {PLAN}. {error}")
         return None
 
 
@@ -88,13 +91,46 @@ def _prepare(options: Options, staging: Path, say: Callable[[str], None]) -> Job
     return Job(options, network, module, spec, clips, staging, say)
 
 
-def _write_plan(job: Job, builder: Library, source: Path, targets: Sequence[str]) -> Written:
-    job.say(f"Building the plan with {builder.version}.")
-    plan = build_plan(builder, source.read_bytes(), read_spec(source), targets)
-    draft = job.staging / "model.plan"
+def _write_files(job: Job, builder: Builder | None) -> tuple[list[Written], dict[str, str]]:
+    """The files that passed, and the cause for each that could not be made."""
+    if job.options.backend == "torch":
+        from .torch_file import write_program
+
+        return [write_program(job)], {}
+    from .onnx_files import write_onnx
+
+    # A GPU may add up in FP16 where the simulation does not, so a miss there is tried again with more in FP32.
+    for files in write_onnx(job):
+        try:
+            return _finish_on_gpu(job, builder, files)
+        except AccuracyError as error:
+            job.say(str(miss := error))
+    raise miss
+
+
+def _finish_on_gpu(job: Job, builder: Builder | None, files: list[Written]) -> tuple[list[Written], dict[str, str]]:
+    """Add the plan to the ONNX `files`. It comes first, as a failure in ONNX Runtime can leave CUDA unusable."""
+    source, not_written = files[-1], {}
+    try:
+        files = [*files, _write_plan(job, builder, job.draft_of(source))] if builder else files
+    except BackendError as error:
+        if _plan_is_required(job.options):
+            raise
+        (job.staging / PLAN).unlink(missing_ok=True)
+        not_written[PLAN] = str(error)
+    if job.spec.precision != "int8":  # Of INT8 graphs, a GPU runs only the plan.
+        job.check_on_gpu(source)
+    return files, not_written
+
+
+def _write_plan(job: Job, builder: Builder, source: Path) -> Written:
+    job.say(f"Building the plan with {builder.library.version}.")
+    plan = build_plan(builder, source.read_bytes(), read_spec(source))
+    draft = job.staging / PLAN
     draft.write_bytes(plan.content)
-    written = check_plan(plan, draft, Path(job.options.out) / draft.name, job.reference, "PyTorch", bool(targets))
-    if not job.spec.exact and has_gpu() and not written.unchecked:
-        with Engine(draft) as engine:
-            job.check(written, engine, f"on {engine.device}")
-    return written
+
+    def gate(written: Written, engine: Engine) -> None:
+        job.check(written, engine, f"on {engine.device}")
+
+    check = PlanCheck(builder, plan, source, draft, Path(job.options.out) / PLAN, job.options.device)
+    return check.run(Reference("PyTorch", lambda: job.reference), None if job.spec.exact else gate)

@@ -1,7 +1,9 @@
 """The precision of a plan's convolutions. TensorRT builds wider ones without a word where it dislikes a graph."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from runtime import BackendError
@@ -10,29 +12,46 @@ _LOGGED = {"Float": "fp32", "Half": "fp16", "Int8": "int8"}
 _BITS = {"fp32": 32, "fp16": 16, "int8": 8}
 
 
+@dataclass(frozen=True)
+class Convolutions:
+    """How many the build log shows in each type, and the names of those that it does not show."""
+
+    counts: dict[str, int]
+    unlisted: list[str]
+
+
 def asked_types(trt: Any, network: Any) -> dict[str, str]:
     """For each convolution of a parsed network."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     dequantised = {layer.get_output(0).name for layer in layers if layer.type == trt.LayerType.DEQUANTIZE}
-    inputs = {layer.name: layer.get_input(0) for layer in layers if layer.type == trt.LayerType.CONVOLUTION}
-    return {
-        name: "int8" if x.name in dequantised else "fp16" if x.dtype == trt.float16 else "fp32"
-        for name, x in inputs.items()
-    }
+
+    def asked(conv: Any) -> str:
+        # A convolution that is kept in floating point may share its quantised input with one that is not.
+        pixels, weights = conv.get_input(0), conv.get_input(1) if conv.num_inputs > 1 else None
+        if weights is not None and {pixels.name, weights.name} <= dequantised:
+            return "int8"
+        return "fp16" if pixels.dtype == trt.float16 else "fp32"
+
+    return {layer.name: asked(layer) for layer in layers if layer.type == trt.LayerType.CONVOLUTION}
 
 
-def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[str]) -> dict[str, str]:
-    """The type that each convolution was built in, from the `layers` lines of RTX's build log."""
-    if any("Defaulting to INT8" in line for line in log):
+def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[str]) -> Convolutions:
+    """Hold the `layers` lines of TensorRT-RTX's build log to the types that the graph asks for."""
+    if any("UINT8 zero_point" in line for line in log):
         raise BackendError("TensorRT would misread this graph's uint8 quantisation. Build from model.trt.onnx.")
-    built: dict[str, str] = {}
-    # A convolution may be named on the kernels that rearrange its data too. The line that multiplies comes last here.
-    for line in sorted(layers, key=lambda line: bool(re.search(r"LayerType: (correlation|gemm|runtime_fusion)", line))):
+    multiplying: dict[str, set[str]] = {}
+    others: dict[str, set[str]] = {}
+    for line in layers:
         if (found := re.search(r"Datatype: (\w+)", line)) and found[1] in _LOGGED:
-            built |= {name: _LOGGED[found[1]] for name in re.findall(r"\[ONNX Layer: ([^\]]+)", line) if name in asked}
+            kernels = multiplying if re.search(r"LayerType: (correlation|gemm|runtime_fusion)", line) else others
+            for name in asked.keys() & re.findall(r"\[ONNX Layer: ([^\]]+)", line):
+                kernels.setdefault(name, set()).add(_LOGGED[found[1]])
+    # A convolution may be named on the kernels that rearrange its data too, so those that multiply take precedence.
+    logged = others | multiplying
+    built = {name: max(logged[name], key=_BITS.__getitem__) for name in asked if name in logged}
     if wider := [name for name, kind in built.items() if _BITS[kind] > _BITS[asked[name]]]:
         raise BackendError(
             f"TensorRT built {len(wider)} convolutions wider than the graph asks for (first {wider[0]}, in "
             f"{built[wider[0]].upper()}). Try another TensorRT version."
         )
-    return built
+    return Convolutions(dict(Counter(built.values())), [name for name in asked if name not in built])

@@ -1,14 +1,15 @@
 """What an export wrote, checked and could not check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runtime.spec import Spec
+from runtime.errors import AccuracyError, MamError, describe, first_line
+from runtime.spec import REPORT_FORMAT, Spec
 
 from .parity import Error
-
-FORMAT = 1
 
 
 @dataclass
@@ -22,6 +23,17 @@ class Written:
         self.checked.append(f"{error}, {how}")
         self.details["error"] = asdict(error)
 
+    @contextmanager
+    def unless_it_cannot_run(self, what: str) -> Iterator[None]:
+        """A check that finds wrong results raises its AccuracyError. Any other failure leaves `what` not checked."""
+        try:
+            yield
+        except AccuracyError:
+            raise
+        except Exception as error:  # The GPU libraries' errors share no base class.
+            cause = describe(error) if isinstance(error, MamError | ImportError) else f"{first_line(error)}."
+            self.unchecked.append(f"{what}. {cause}")
+
     def __str__(self) -> str:
         notes = [f"  checked: {note}" for note in self.checked] + [f"  not checked: {note}" for note in self.unchecked]
         return "\n".join([f"Wrote {self.path}", *notes])
@@ -29,16 +41,20 @@ class Written:
 
 @dataclass
 class Report:
-    """The content of model.json. `checkpoint` is a path relative to it, or None for the starter weights."""
+    """The content of model.json. `checkpoint` is a path relative to it, or None for the starter weights.
+
+    `not_written` gives the cause for each file that was tried and could not be made.
+    """
 
     spec: Spec
     checkpoint: str | None
     files: list[Written] = field(default_factory=list)
+    not_written: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         tensors = {"inputs": self.spec.inputs, "outputs": self.spec.outputs}
         return {
-            "mam_vsod_report": FORMAT,
+            "mam_vsod_report": REPORT_FORMAT,
             "checkpoint": self.checkpoint,
             "engine": asdict(self.spec),
             **{side: {name: asdict(tensor) for name, tensor in group.items()} for side, group in tensors.items()},
@@ -46,4 +62,5 @@ class Report:
                 file.path.name: {"checked": file.checked, "not_checked": file.unchecked, **file.details}
                 for file in self.files
             },
+            "not_written": self.not_written,
         }

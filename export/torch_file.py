@@ -35,7 +35,7 @@ class _Rounded(fx.Interpreter):
 def write_program(job: Job) -> Written:
     job.say("Tracing the network.")
     half, written = job.spec.precision == "fp16", job.new_file("model.pt2")
-    path = job.staging / written.path.name
+    path = job.draft_of(written)
     program = to_program(copy.deepcopy(job.module).half() if half else job.module, job.spec.inputs)
 
     def save(spec: Spec) -> None:
@@ -48,8 +48,9 @@ def write_program(job: Job) -> Written:
         for clip in job.range_clips:
             parity.maps_of(simulation, clip)
         job.check(written, simulation, SIMULATED)
-    with Engine(path) as engine:
-        spec = job.check(written, engine, ON_CPU if engine.device == "cpu" else f"on {engine.device}")
+    if not (spec := job.check_on_gpu(written)):
+        with Engine(path, "cpu") as engine:
+            spec = job.check(written, engine, ON_CPU)
     if spec != job.spec:
         save(spec)
     return written

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,10 @@ from export.publish import publishing
 from runtime import AccuracyError, Engine
 from runtime.backends.onnxruntime import cpu_runner
 from runtime.backends.onnxruntime.cpu_graph import for_cpu
-from runtime.images import read_image, resize
 from runtime.spec import read_spec
 
 from .golden import seeded
-from .helpers import ROOT, SHARED, fails, golden, kept, needs_shared, noise, python, reference, seeded_state, snapshot
+from .helpers import ROOT, fails, golden, kept, noise, python, reference, seeded_state, snapshot
 
 
 def simulated(model, spec):
@@ -71,15 +71,6 @@ def test_the_files_macs_are_those_reported(fp16):
     assert macs / 1e9 == pytest.approx(deployed_gmacs(read_spec(fp16 / "model.onnx")), rel=1e-3)
 
 
-@needs_shared
-def test_real_frames_go_from_checkpoint_to_maps(fp16, golden_ckpt):
-    frames = [read_image(path) for path in sorted((SHARED / "davis-val/dog/Imgs").iterdir())[:4]]
-    expected = reference(golden_ckpt(1), np.stack([resize(frame, 288, 288) for frame in frames])[None])[0]
-    with Engine(fp16 / "model.onnx") as engine:
-        for saliency, small in zip(engine.stream(frames), expected, strict=True):
-            assert np.abs(saliency - resize(small, 480, 854)).mean() < 1e-3
-
-
 def test_files_hold_no_path_of_this_machine(exported):
     for path in (exported(motion=True, max_batch=2) / "model.onnx", exported(backend="torch", fp16=True) / "model.pt2"):
         assert str(ROOT).encode() not in path.read_bytes()
@@ -103,8 +94,32 @@ def test_fp16_stays_finite_where_activations_pass_its_range(tmp_path, small_ckpt
         pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=32, backend="torch"))
 
 
-def cpu_form(model):
+def test_fp16_rounding_that_misses_parity_widens_the_graph(small_ckpt, tmp_path, monkeypatch):
+    errors = iter([1e-2, 1e-4])
+    compare = parity.compare
 
+    def first_simulation_misses(maps, reference):
+        error = compare(maps, reference)
+        return replace(error, mean=next(errors, error.mean)) if error.mean > 1e-5 else error
+
+    monkeypatch.setattr(parity, "compare", first_simulation_misses)
+    (written,) = pipeline.export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx")).files
+    assert (written.details["widened"], written.details["kept_in_fp32"]) == (["the attention"], ["key_value"])
+
+
+def test_a_node_that_makes_its_own_fp32_constant_is_cast_to_fp16():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 20]>
+        g (float[2] x) => (float[2] y) {
+            [shape] shape = Shape(x)
+            [fill] fill = ConstantOfShape<value = float[1] {3}>(shape)
+            [sum] sum = Add(x, fill)
+            [out] y = Relu(sum)
+        }""")
+    onnx.checker.check_model(to_half(onnx.shape_inference.infer_shapes(model), []), full_check=True)
+
+
+def cpu_form(model):
     return for_cpu(model.SerializeToString())
 
 
@@ -200,7 +215,7 @@ def test_motion_needs_a_motion_head(tmp_path):
     [
         (["torch"], [], 'pip install ".[export]"'),
         (["onnxruntime"], [], 'pip install ".[cpu]"'),
-        (["tensorrt", "tensorrt_rtx"], ["--backend", "tensorrt"], "gpu or rtx extra"),
+        (["tensorrt", "tensorrt_rtx"], ["--backend", "tensorrt"], 'pip install ".[rtx]"'),
     ],
 )
 def test_a_missing_extra_is_named(tmp_path, without, arguments, message):

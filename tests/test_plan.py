@@ -1,18 +1,23 @@
+import re
 import shutil
 import warnings
+from dataclasses import replace
 
+import numpy as np
+import onnx
 import pytest
 
 from export import plan
 from export.build import build
-from export.cli import build_main
+from export.cli import build_main, export_main
+from export.half import to_half
 from export.plan_types import check_types
 from runtime import BackendError, Engine, InputError
 from runtime.backends.tensorrt import cannot_load
 from runtime.cuda.driver import has_gpu
-from runtime.spec import read_spec
+from runtime.spec import Spec, read_spec
 
-from .helpers import fails, python
+from .helpers import fails, invoke, python
 
 pytest.importorskip("tensorrt_rtx")
 
@@ -25,7 +30,9 @@ def built(exported, once):
         source = exported(motion=True, max_batch=2) / "model.onnx"
         arguments = [source, "-o", folder / "model.plan", "--target", "sm86", "sm89"]
         result = python(
-            "from export.cli import build_main; build_main()", *arguments, without=["torch", "onnx", "onnxruntime"]
+            "from export.cli import build_main; build_main()",
+            *arguments,
+            without=["torch", "onnx", "onnxruntime", "polygraphy"],
         )
         assert result.returncode == 0, result.stderr
         assert "convolutions: 48 FP32" in result.stdout
@@ -82,8 +89,94 @@ def test_a_wider_convolution_than_asked_for_is_an_error(asked, logged):
         check_types({"stem": asked}, [line], [line])
 
 
+def test_the_worst_profile_counts():
+    lines = [f"LayerType: correlation, Datatype: {kind}, [ONNX Layer: stem]" for kind in ("Float", "Half")]
+    with pytest.raises(BackendError, match="wider"):
+        check_types({"stem": "fp16"}, lines, lines)
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "TensorRT doesn't support QuantizeLinear/DequantizeLinear with UINT8 zero_point. TensorRT will use INT8",
+        "TensorRT supports QuantizeLinear/DequantizeLinear with UINT8 zero_point only on DLA",
+    ],
+)
+def test_uint8_quantisation_is_refused_in_the_words_of_old_and_new_parsers(warning):
+    with pytest.raises(BackendError, match="misread"):
+        check_types({}, [], [warning])
+
+
+def convolution_graph(quantised_weights):
+    """One FP16 convolution of a quantised input, as TensorRT gets it from `to_half`."""
+    weights = "w = DequantizeLinear(steps, scale, zero)" if quantised_weights else "w = Identity(floats)"
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 20]>
+        g (float[1,32,8,8] x) => (float[1,32,8,8] y) <float scale = {{0.1}}, int8 zero = {{0}}> {{
+            [q] q = QuantizeLinear(x, scale, zero)
+            [d] d = DequantizeLinear(q, scale, zero)
+            [w] {weights}
+            [conv] c = Conv<kernel_shape = [1, 1]>(d, w)
+            [out] y = Relu(c)
+        }}""")
+    for name, kind in (("steps", np.int8), ("floats", np.float32)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((32, 32, 1, 1), kind), name))
+    return to_half(onnx.shape_inference.infer_shapes(model), []).SerializeToString()
+
+
+@pytest.mark.parametrize(("quantised_weights", "kind"), [(True, "int8"), (False, "fp16")])
+def test_a_convolution_is_int8_only_if_its_weights_are_too(quantised_weights, kind):
+    built = plan.build_plan(plan.find_builder(["sm89"]), convolution_graph(quantised_weights), Spec(precision="int8"))
+    assert built.convolutions.counts == {kind: 1}
+
+
+def test_convolutions_that_the_log_does_not_show_are_not_checked(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "check_types", lambda asked, layers, log: check_types(asked, ["a new format"], log))
+    written = build(exported(size=32) / "model.onnx", tmp_path / "m.plan", ["sm89"], "cpu")
+    assert not written.checked
+    assert "the precision of 47 convolutions (first encoder.resnet.conv1)" in written.unchecked[0]
+
+
+def test_one_clip_and_a_batch_each_get_a_profile_and_tf32_is_off(exported):
+    source, builder = exported(motion=True, max_batch=2) / "model.onnx", plan.find_builder(["sm89"])
+    with builder.library.listen() as log:
+        plan.build_plan(builder, source.read_bytes(), replace(read_spec(source), max_batch=5))
+    (profiles,) = [line for line in log.lines if "Name: clips, IOMode: Input" in line]
+    assert re.findall(r"(?:Min|Opt|Max)Shape: \[(\d+)", profiles) == list("111155")
+    trt = builder.library.trt
+    assert not plan._configure(builder, trt.Builder(builder.library.logger)).get_flag(trt.BuilderFlag.TF32)
+
+
+def test_the_chosen_gpu_is_current_while_tensorrt_builds(toy, tmp_path, monkeypatch):
+    current, seen = [], []
+
+    class Gpu:
+        def __init__(self, index):
+            self.index = index
+
+        def __enter__(self):
+            current.append(self.index)
+
+        def __exit__(self, *_):
+            current.pop()
+
+    trt = plan.find_builder(["sm89"]).library.trt
+    monkeypatch.setattr("export.gpu.Device", Gpu)
+    monkeypatch.setattr(trt, "Builder", lambda logger, real=trt.Builder: seen.append(current[:]) or real(logger))
+    monkeypatch.setattr("export.build.PlanCheck.run", lambda check, reference: check.device)
+    result = invoke(build_main, toy, "-o", tmp_path / "m.plan", "--target", "sm89", "--device", "cuda:3")
+    assert (result.stdout, seen, current) == ("cuda:3\n", [[3], [3]], [])
+
+
+@pytest.mark.parametrize(("device", "message"), [("cuda:99", "GPU"), ("gpu", "Give cpu, cuda or cuda:N")])
+def test_a_device_that_is_not_there_is_an_error(toy, tmp_path, device, message):
+    assert message in fails(build_main, toy, "-o", tmp_path / "m.plan", "--device", device)
+    assert message in fails(export_main, "--out", tmp_path, "--device", device)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_damaged_timing_cache_is_replaced():
-    builder = plan.find_builder(["sm89"])
+    builder = plan.find_builder(["sm89"]).library
     builder.write_cache("timings", b"damaged")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # RTX takes these calls and does nothing with them.

@@ -1,0 +1,102 @@
+"""Checking a plan that has just been built, as far as this machine allows."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from runtime import AccuracyError, BackendError, Engine, MamError
+
+from . import parity
+from .gpu import find_gpu
+from .plan import Builder, Plan
+from .report import Written
+from .second_opinion import ask_polygraphy, clear_evidence, evidence_folder, make_case
+
+# Failures that say nothing about the plan: a driver or GPU that is too old for TensorRT, or a full GPU.
+_OF_THE_MACHINE = re.compile(r"is too old|out.?of.?memory", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What `name` gives for the probe clips. `maps` is called only if there is a GPU to compare with."""
+
+    name: str
+    maps: Callable[[], parity.Maps]
+
+
+@dataclass(frozen=True)
+class PlanCheck:
+    """`draft` holds the plan that was built from `source`, and will become `path`."""
+
+    builder: Builder
+    plan: Plan
+    source: Path
+    draft: Path
+    path: Path
+    device: str | None
+
+    def run(self, reference: Reference, then: Callable[[Written, Engine], object] | None = None) -> Written:
+        """`then` makes further checks on the open engine.
+
+        An AccuracyError means that the plan's results are off. A BackendError means that it does not run on a GPU
+        that it was built for, or that its results are off only in `Engine`.
+        """
+        written = self._from_build_log()
+        try:
+            gpu = find_gpu(self.device)
+        except BackendError as error:
+            written.unchecked.append(f"its results, which mam-bench checks on a GPU. {error}")
+            return written
+        device, clips, expected = f"cuda:{gpu.index}", parity.probe_batch(self.plan.spec), None
+        with written.unless_it_cannot_run(f"its results against {reference.name}"):
+            expected = reference.maps()
+        batch, engine = 1, None
+        try:
+            with (engine := Engine(self.draft, device)):
+                # One clip and a batch run on different kernels.
+                for batch in sorted({1, len(clips)}):
+                    maps = parity.maps_of(engine, clips[:batch])
+                    if expected:
+                        gap = parity.check(maps, parity.first(expected, batch), self.plan.spec, self.path.name)
+                        written.compared(gap, f"against {reference.name} on {device}, in a batch of {batch}")
+                if not expected:
+                    written.checked.append(f"it runs on {device} and gives finite maps")
+                expected = None  # A second opinion on these clips would say nothing about the checks that follow.
+                if then:
+                    then(written, engine)
+        except (AccuracyError, BackendError) as error:
+            targets, here = self.builder.named_gpus, gpu.describe()
+            if engine is None and targets and f"sm{gpu.architecture}" not in targets:
+                written.unchecked.append(f"its results, as it is for {' '.join(targets)} and does not load on {here}")
+            elif isinstance(error, BackendError) and _OF_THE_MACHINE.search(str(error)):
+                written.unchecked.append(f"its results, which mam-bench checks on a GPU. {error}")
+            elif expected:
+                raise self._explained(error, device, batch, expected) from error
+            else:
+                raise
+        else:
+            clear_evidence(evidence_folder(self.path))
+        return written
+
+    def _from_build_log(self) -> Written:
+        plan, convolutions = self.plan, self.plan.convolutions
+        details = {"built_by": plan.spec.built_by, "built_for": plan.spec.built_for}
+        written = Written(self.path, details={**details, "layers": plan.layers, "convolutions": convolutions.counts})
+        if convolutions.counts:
+            counts = ", ".join(f"{count} {kind.upper()}" for kind, count in convolutions.counts.items())
+            written.checked.append(f"{plan.layers} layers in the build log, with convolutions: {counts}")
+        if unlisted := convolutions.unlisted:
+            written.unchecked.append(
+                f"the precision of {len(unlisted)} convolutions (first {unlisted[0]}), "
+                f"which the build log of {plan.spec.built_by} does not show"
+            )
+        return written
+
+    def _explained(self, error: MamError, device: str, batch: int, expected: parity.Maps) -> MamError:
+        spec, on_cpu = self.plan.spec, partial(Engine, self.source, "cpu")
+        case = make_case(spec, parity.probe_batch(spec)[:batch], parity.first(expected, batch), on_cpu)
+        opinion = ask_polygraphy(self.draft, self.source, spec, device, case, evidence_folder(self.path))
+        # Keeping more in FP32 cannot help a plan that is good already.
+        return (BackendError if opinion.plan_is_good else type(error))(f"{error} {opinion.text}")

@@ -1,0 +1,21 @@
+"""What moves to FP32, and in which order, when an FP16 graph is too far from its reference."""
+
+from dataclasses import dataclass
+
+import onnx
+
+
+@dataclass(frozen=True)
+class Step:
+    """`part` names these `nodes` of the graph for the user."""
+
+    part: str
+    nodes: list[str]
+
+
+def widening_steps(fp32: onnx.ModelProto) -> list[Step]:
+    """From the cheapest to the dearest. Each step's nodes join those of the steps before it."""
+    names = [node.name for node in fp32.graph.node]
+    attention, decoder = names.index("key_value"), names.index("astm.reduce.conv")
+    # The attention comes first because its logits can be large.
+    return [Step("the attention", names[attention:decoder]), Step("the decoder", names[decoder:])]
