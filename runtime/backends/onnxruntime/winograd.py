@@ -13,6 +13,16 @@ from onnx import helper, numpy_helper
 # Below these, moving the tiles costs more than the products save.
 LEAST_CHANNELS, LEAST_TILES = 256, 64
 
+# A convolution may leave out any of these attributes but its pads.
+_PLAIN = {
+    "pads": [1, 1, 1, 1],
+    "auto_pad": b"NOTSET",
+    "dilations": [1, 1],
+    "group": 1,
+    "kernel_shape": [3, 3],
+    "strides": [1, 1],
+}
+
 _POINTS = np.array([0, 1, -1, 2.0])  # And infinity.
 
 
@@ -52,13 +62,24 @@ def use_winograd(model: onnx.ModelProto) -> None:
 
 
 def _gains(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto], shapes: dict[str, list[int]]) -> bool:
-    if node.op_type != "Conv" or len(node.input) < 3 or not all(name in weights for name in node.input[1:]):
+    if not _is_plain_3x3(node, weights) or len(shape := shapes.get(node.input[0], [])) != 4:
         return False
-    shape = shapes.get(node.input[0])
-    if not shape or shape[2:] != shapes.get(node.output[0], [])[2:] or weights[node.input[1]].dims[2] != 3:
+    frames, channels, height, width = shape
+    tiles = (frames or 4) * (height // 3) ** 2  # Zero stands for a free batch.
+    return height == width and height % 3 == 0 and channels >= LEAST_CHANNELS and tiles >= LEAST_TILES
+
+
+def _is_plain_3x3(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto]) -> bool:
+    """The one kind of convolution that `_rewrite` computes: dense, in FP32, with a bias, and padded by one."""
+    if node.op_type != "Conv" or len(node.input) != 3 or not all(name in weights for name in node.input[1:]):
         return False
-    frames = shape[0] or 4  # Zero stands for a free batch.
-    return shape[1] >= LEAST_CHANNELS and shape[2] % 3 == 0 and frames * (shape[2] // 3) ** 2 >= LEAST_TILES
+    weight = weights[node.input[1]]
+    given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    return (
+        weight.data_type == onnx.TensorProto.FLOAT
+        and weight.dims[2:] == [3, 3]
+        and given == {name: value for name, value in _PLAIN.items() if name in given or name == "pads"}
+    )
 
 
 def _rewrite(

@@ -1,22 +1,28 @@
 """Convolution, bias, residual and ReLU as one cuDNN call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn import functional as F
 
 aten = torch.ops.aten
 _RELUS, _ADDS = (aten.relu.default, aten.relu_.default), (aten.add.Tensor, aten.add_.Tensor)
+_CONV_DEFAULTS = {
+    "input": None,
+    "weight": None,
+    "bias": None,
+    "stride": [1, 1],
+    "padding": [0, 0],
+    "dilation": [1, 1],
+    "groups": 1,
+}
 
 
 def conv_relu(
-    skip: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    stride: Sequence[int] = (1, 1),
-    padding: Sequence[int] = (0, 0),
+    skip: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
     if not x.is_cuda:
         y = F.conv2d(x, weight, bias, tuple(stride), tuple(padding))
@@ -27,20 +33,55 @@ def conv_relu(
     return torch.cudnn_convolution_add_relu(x, weight, skip, 1.0, bias, stride, padding, (1, 1), 1)
 
 
+def fuse_convolutions(module: fx.GraphModule) -> fx.GraphModule:
+    """In place. What `conv_relu` would not compute exactly is left as it is."""
+    graph = module.graph
+    for relu in [node for node in graph.nodes if node.target in _RELUS]:
+        add = relu.args[0] if _is_lone(relu.args[0], _ADDS) else None
+        conv, skip = add.args[:2] if add else (relu.args[0], None)
+        if not _is_lone(conv, (aten.conv2d.default,)) or not (arguments := _dense_arguments(conv)):
+            continue
+        if (add and not _is_residual(add)) or _writes_between(conv, relu, add):
+            continue
+        with graph.inserting_after(relu):
+            relu.replace_all_uses_with(graph.call_function(conv_relu, (skip, *arguments)), propagate_meta=True)
+        for node in filter(None, (relu, add, conv)):
+            graph.erase_node(node)
+    module.recompile()
+    return module
+
+
 def _is_lone(node: object, targets: tuple[object, ...]) -> bool:
     return isinstance(node, fx.Node) and node.target in targets and len(node.users) == 1
 
 
-def fuse_convolutions(module: fx.GraphModule) -> fx.GraphModule:
-    """In place."""
-    graph = module.graph
-    for relu in [node for node in graph.nodes if node.target in _RELUS]:
-        add = relu.args[0] if _is_lone(relu.args[0], _ADDS) else None
-        conv, skip = add.args if add else (relu.args[0], None)
-        if _is_lone(conv, (aten.conv2d.default,)):
-            with graph.inserting_after(relu):
-                relu.replace_all_uses_with(graph.call_function(conv_relu, (skip, *conv.args)))
-            for node in filter(None, (relu, add, conv)):
-                graph.erase_node(node)
-    module.recompile()
-    return module
+def _dense_arguments(conv: fx.Node) -> tuple[Any, ...] | None:
+    """Those that `conv_relu` takes. None if the convolution is grouped or dilated, for which PyTorch chooses better."""
+    given: dict[str, Any] = _CONV_DEFAULTS | dict(zip(_CONV_DEFAULTS, conv.args, strict=False)) | dict(conv.kwargs)
+    dense = given["groups"] == 1 and set(given["dilation"]) == {1}
+    if not dense or conv.meta["val"].ndim != 4 or not len(given["stride"]) == len(given["padding"]) == 2:
+        return None
+    return tuple(given[name] for name in ("input", "weight", "bias", "stride", "padding"))
+
+
+def _is_residual(add: fx.Node) -> bool:
+    """Whether it adds another tensor as it is. cuDNN neither broadcasts nor converts."""
+    conv, skip = add.args[:2]
+    if add.kwargs or not isinstance(conv, fx.Node) or not isinstance(skip, fx.Node) or skip is conv:
+        return False
+    first, second = conv.meta["val"], skip.meta["val"]
+    return (
+        isinstance(second, Tensor)
+        and first.dtype == second.dtype
+        and statically_known_true(sym_eq(tuple(first.shape), tuple(second.shape)))
+    )
+
+
+def _writes_between(conv: fx.Node, relu: fx.Node, add: fx.Node | None) -> bool:
+    """The fused call takes the ReLU's place, so nothing before that may have changed the inputs in place."""
+    node = conv.next
+    while node is not relu:
+        if node is not add and isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+            return True
+        node = node.next
+    return False
