@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .backends import Backend, open_backend
 from .clips import CLIP_FRAMES
-from .cuda.array import DeviceArray
+from .cuda.array import is_gpu_array
+from .errors import InputError
 from .files import StrPath
-from .inputs import check_clips, check_frame
-from .schedule import Frame, run_clips, run_video
+from .inputs import check_clips, memory_of
+from .schedule import Frame, Schedule
 from .session import Session
 
 
@@ -50,30 +50,47 @@ class Engine:
         self.spec.require_motion()
         return self._infer(clips, "motion", CLIP_FRAMES - 1)
 
-    def stream(self, frames: Iterable[Any]) -> Iterator[np.ndarray]:
-        """uint8 RGB frames (H, W, 3) of any size -> one float32 map (H, W) each, in order, in constant memory."""
+    def stream(self, frames: Iterable[Any]) -> Iterator[Any]:
+        """uint8 RGB frames (H, W, 3) of any size -> one float32 map (H, W) each, in order, in constant memory.
+
+        GPU frames give GPU maps. A frame's memory may be reused as soon as the next frame is asked for.
+        """
         return self._stream(frames, "saliency")
 
-    def stream_motion(self, frames: Iterable[Any]) -> Iterator[np.ndarray]:
+    def stream_motion(self, frames: Iterable[Any]) -> Iterator[Any]:
         """As `stream`, but each frame's motion towards its successor. The last frame gets zeros."""
         self.spec.require_motion()
         return self._stream(frames, "motion")
 
     def _infer(self, given: Any, output: str, count: int) -> Any:
-        with self._session.use() as backend:
-            clips = check_clips(given, backend)
-        leading = clips.shape[:-4]
-        clips = clips.reshape((leading[0] if leading else 1, *clips.shape[-4:]))
-        shape = (len(clips), count, self.spec.size, self.spec.size)
-        maps = DeviceArray.empty(shape, clips.device) if isinstance(clips, DeviceArray) else np.empty(shape, np.float32)
-        run_clips(self._session, clips, output, maps)
-        return maps.reshape((*leading, *shape[1:]))
-
-    def _stream(self, frames: Iterable[Any], output: str) -> Iterator[np.ndarray]:
-        from .images import resize  # OpenCV takes longer to import than all the rest.
-
         size = self.spec.size
-        small = (Frame(resize(frame, size, size), frame.shape[:2]) for frame in map(check_frame, frames))
-        for frame, result in run_video(self._session, small, output):
-            resized = resize(result, *frame.shape)
-            yield np.minimum(resized, 1, out=resized)  # Interpolation can pass it by a rounding error.
+        with self._session.use() as backend:
+            memory = memory_of(given, backend)
+            clips = check_clips(given, memory, size)
+            leading = clips.shape[:-4]
+            clips = clips.reshape((leading[0] if leading else 1, *clips.shape[-4:]))
+            maps = memory.empty((len(clips), count, size, size), for_caller=True)
+        Schedule(self._session, memory, output).run_clips(clips, maps)
+        return maps.reshape((*leading, count, size, size))
+
+    def _stream(self, frames: Iterable[Any], output: str) -> Iterator[Any]:
+        from .resizing import resizer_for  # OpenCV takes longer to import than all the rest.
+
+        frames = iter(frames)
+        if not (first := list(islice(frames, 1))):
+            return
+        memory, on_gpu = memory_of(first[0], self.backend), is_gpu_array(first[0])
+        resizer = resizer_for(memory)
+
+        def to_network(frame: Any) -> Frame:
+            if is_gpu_array(frame) != on_gpu:
+                raise InputError("Some frames are on a GPU and others in host memory. Keep a stream to one of them.")
+            with self._session.use():
+                return Frame(*resizer.to_network(frame, self.spec.size))
+
+        # Popped, so that the first frame's memory is not held until the stream ends.
+        small = chain([to_network(first.pop())], map(to_network, frames))
+        for frame, result in Schedule(self._session, memory, output).run_video(small):
+            with self._session.use():
+                resized = resizer.to_frame(result, frame.shape)
+            yield resized

@@ -22,8 +22,8 @@ class AccuracyError(MamError):
 
 _EXTRAS = {
     "onnxruntime": "cpu (or gpu)",
-    "cuda": "gpu (or rtx)",
-    "tensorrt": "gpu",
+    "cuda": "gpu (or cuda12 or cuda13)",
+    "tensorrt": "tensorrt",
     "tensorrt_rtx": "rtx",
     "py_sod_metrics": "eval",
     "tensorboard": "train",

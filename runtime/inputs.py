@@ -4,23 +4,28 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, HostMemory, Memory
 from .backends import Backend
 from .clips import CLIP_FRAMES
 from .cuda.array import is_gpu_array
+from .cuda.memory import GpuMemory
 from .cuda.runner import CudaRunner
 from .errors import InputError
 
 
-def check_clips(clips: Any, backend: Backend) -> Array:
+def memory_of(pixels: Any, backend: Backend) -> Memory:
+    """Where `pixels` are, which is where their maps will be."""
+    if not is_gpu_array(pixels):
+        return HostMemory()
+    if isinstance(backend, CudaRunner):
+        return backend.memory
+    raise InputError('The pixels are on a GPU and the engine on the CPU. Copy them, or pass device="cuda".')
+
+
+def check_clips(given: Any, memory: Memory, size: int) -> Array:
     """A clip or a batch of them, in host or GPU memory as it came."""
-    if not is_gpu_array(clips):
-        clips = _as_array(clips)
-    elif isinstance(backend, CudaRunner):
-        clips = backend.borrow(clips)
-    else:
-        raise InputError('The clip is on a GPU and the engine on the CPU. Copy it, or pass device="cuda".')
-    clip = (CLIP_FRAMES, backend.spec.size, backend.spec.size, 3)
+    clips = memory.borrow(given).as_contiguous() if isinstance(memory, GpuMemory) else as_host_array(given)
+    clip = (CLIP_FRAMES, size, size, 3)
     if clips.dtype != np.uint8 or clips.shape[-4:] != clip or len(clips.shape) > 5:
         raise InputError(
             f"The clip is {clips.dtype} {clips.shape}. Give uint8 RGB {clip} or a batch of them, not normalised. "
@@ -29,16 +34,12 @@ def check_clips(clips: Any, backend: Backend) -> Array:
     return clips
 
 
-def check_frame(frame: Any) -> np.ndarray:
-    if is_gpu_array(frame):
-        raise InputError("stream takes frames in host memory. Call the engine itself with clips that are on the GPU.")
-    frame = _as_array(frame)
-    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
-        raise InputError(f"A frame is {frame.dtype} {frame.shape}. Give uint8 RGB (height, width, 3), not normalised.")
-    return frame
+def check_frame_layout(dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
+        raise InputError(f"A frame is {dtype} {shape}. Give uint8 RGB (height, width, 3), not normalised.")
 
 
-def _as_array(pixels: Any) -> np.ndarray:
+def as_host_array(pixels: Any) -> np.ndarray:
     try:
         return np.asarray(pixels)
     except (ValueError, TypeError, RuntimeError) as error:

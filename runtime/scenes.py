@@ -1,23 +1,51 @@
-"""Noticing a scene cut."""
+"""Noticing a scene cut. Only a few rows of each frame are read, so that it is quick and little leaves a GPU."""
+
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-# Of DAVIS train's frames, any two from different videos differ by 0.66 or more, and neighbours by 0.14 at the
+from .arrays import Array, Memory, middle_rows
+
+SIDE = 32  # Of a thumbnail. Every engine's size is a multiple of it.
+
+# Of DAVIS train's frames, sampled pairs from different videos differ by 0.65 or more, and neighbours by 0.20 at the
 # median. A needless cut costs a little time and a missed one gives wrong masks, so the limit errs low.
-LIMIT = 0.5
+LIMIT = 0.55
+
+
+class Look(NamedTuple):
+    """What is compared of a frame."""
+
+    thumbnail: np.ndarray
+    contrast: float
+
+    @staticmethod
+    def of_rows(rows: np.ndarray) -> "Look":
+        small = thumbnail(rows)
+        return Look(small, contrast(small))
+
+    def differs_from(self, other: "Look") -> bool:
+        """By much, next to the frames' own contrast, so that dark scenes count too."""
+        change = cv2.norm(self.thumbnail, other.thumbnail, cv2.NORM_L1) / self.thumbnail.size
+        return change > LIMIT * ((self.contrast + other.contrast) / 2 + 2)
 
 
 def thumbnail(frame: np.ndarray) -> np.ndarray:
-    return cv2.resize(frame, (32, 32), interpolation=cv2.INTER_AREA).astype(np.float32)
+    return cv2.resize(frame, (SIDE, SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
 
 
 def contrast(picture: np.ndarray) -> float:
     """The mean distance from the picture's own mean colour, in grey levels."""
-    return float(np.abs(picture - picture.mean((0, 1))).mean())
+    return cv2.norm(cv2.absdiff(picture, cv2.mean(picture)), cv2.NORM_L1) / picture.size  # type: ignore[call-overload]
+
+
+def looks(frames: Array, memory: Memory) -> list[Look]:
+    """Of frames (N, S, S, 3) at an engine's size."""
+    return [Look.of_rows(rows) for rows in memory.read_rows(frames, SIDE)]
 
 
 def is_cut(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two frames differ by much, next to their own contrast, so that dark scenes count too."""
-    a, b = thumbnail(first), thumbnail(second)
-    return float(np.abs(a - b).mean()) > LIMIT * ((contrast(a) + contrast(b)) / 2 + 2)
+    """For two frames of any size. At an engine's size it is that engine's judgement."""
+    before, after = (Look.of_rows(frame[middle_rows(len(frame), SIDE)]) for frame in (first, second))
+    return before.differs_from(after)

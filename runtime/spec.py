@@ -10,7 +10,9 @@ from .clips import CLIP_FRAMES
 from .errors import InputError
 
 FORMAT = 2
+REPORT_FORMAT = 1  # Of model.json.
 MAX_SIZE = 1024
+PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 STATES = ("before", "current", "next")
 _MARKER = "mam-vsod:"
 _PATTERN = re.compile(_MARKER.encode() + rb"\{[^{}]{1,2000}\}")
@@ -114,9 +116,32 @@ def find_spec(path: Path) -> Spec | None:
         return Spec.find(content, path)
 
 
+def find_reported_spec(plan: Path) -> Spec | None:
+    """The description in the model.json beside a plan. It stands in where trtexec or Polygraphy built the plan."""
+    path = plan.with_name("model.json")
+    if not path.is_file():
+        return None
+    try:
+        report = json.loads(path.read_bytes())
+        if report["mam_vsod_report"] <= REPORT_FORMAT:
+            return Spec(**report["engine"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged, or not from this release's mam-export. Copy the one that came with the ONNX file."
+        ) from error
+    raise InputError(f"{path} is from a later release. Upgrade mam-vsod.")
+
+
 def read_spec(path: Path) -> Spec:
     if spec := find_spec(path):
         return spec
+    if path.suffix.lower() in PLAN_SUFFIXES:
+        if spec := find_reported_spec(path):
+            return spec
+        raise InputError(
+            f"{path} is truncated, or was built by another tool. Copy it again, or put the model.json that "
+            "mam-export wrote beside it."
+        )
     raise InputError(f"{path} is truncated, or was not made by mam-export. Copy or export it again.")
 
 

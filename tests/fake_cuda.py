@@ -19,7 +19,9 @@ class FakeDriver:
         self.random, self.lock, self.local = random.Random(seed), threading.RLock(), threading.local()
         self.handles, self.live = count(100), {}
         self.streams, self.events, self.recording = {1: deque()}, {}, {}
-        self.contexts = self.host_bytes = self.replays = 0
+        self.contexts = self.host_bytes = self.replays = self.allocations = self.recordings = 0
+        self.version, self.architecture = 13000, (8, 9)
+        self.breaks_recordings = False
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -28,10 +30,12 @@ class FakeDriver:
         def call(*arguments):
             with suppress(RuntimeError):
                 getattr(real, name)(*arguments)
-            if not name.startswith(("cuInit", "cuDevice", "cuCtxPush")):
+            if not name.startswith(("cuInit", "cuDriver", "cuDevice", "cuCtxPush")):
                 assert getattr(self.local, "depth", 0), f"{name} without a current context"
             with self.lock:
                 result = getattr(type(self), name[2:])(self, *arguments)
+            if isinstance(result, real.CUresult):
+                return (result,)
             return (real.CUresult.CUDA_SUCCESS, *(() if result is None else (result,)))
 
         return call
@@ -54,6 +58,15 @@ class FakeDriver:
 
     def Init(self, flags): ...
 
+    def DriverGetVersion(self):
+        return self.version
+
+    def DeviceGetAttribute(self, attribute, device):
+        return self.architecture[attribute.name.endswith("MINOR")]
+
+    def DeviceGetName(self, length, device):
+        return b"Fake GPU\0"
+
     def DeviceGetCount(self):
         return 1
 
@@ -73,7 +86,16 @@ class FakeDriver:
     def CtxPopCurrent(self):
         self.local.depth -= 1
 
+    def CtxSynchronize(self):
+        assert not self.recording, "a wait for the whole device broke a recording"
+        self.run_until(lambda: not any(self.streams.values()))
+
+    def ThreadExchangeStreamCaptureMode(self, mode):
+        before, self.local.mode = getattr(self.local, "mode", real.CUstreamCaptureMode(0)), mode
+        return before
+
     def MemAlloc(self, size, flags=0):
+        self.allocations += 1
         block = ctypes.create_string_buffer(b"\xff" * size)
         self.live[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
@@ -111,14 +133,26 @@ class FakeDriver:
         self.host_bytes += size
         self.MemcpyDtoDAsync(target, source, size, stream)
 
+    def Memcpy2DAsync(self, copy, stream):
+        assert (copy.srcMemoryType.name, copy.dstMemoryType.name) == ("CU_MEMORYTYPE_DEVICE", "CU_MEMORYTYPE_HOST")
+        self.host_bytes += copy.WidthInBytes * copy.Height
+        for row in range(copy.Height):
+            target, source = int(copy.dstHost) + row * copy.dstPitch, int(copy.srcDevice) + row * copy.srcPitch
+            self.MemcpyDtoDAsync(target, source, copy.WidthInBytes, stream)
+
     def MemsetD8Async(self, target, value, size, stream):
         self.queue(stream, lambda: ctypes.memset(target, value, size))
 
     def StreamBeginCapture(self, stream, mode):
+        assert not self.recording, "two recordings at once"
+        self.recordings += 1
         self.recording[stream] = []
 
     def StreamEndCapture(self, stream):
-        return self.make(self.recording.pop(stream))
+        if stream not in self.recording:
+            return real.CUresult.CUDA_ERROR_ILLEGAL_STATE
+        work = self.recording.pop(stream)
+        return real.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED if self.breaks_recordings else self.make(work)
 
     def GraphInstantiate(self, graph, flags):
         return self.make(self.live[graph])

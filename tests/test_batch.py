@@ -7,9 +7,11 @@ import time
 import psutil
 import pytest
 
+from runtime import BackendError, InputError
 from runtime.cli import main
-from runtime.video.batch import process_all
-from runtime.video.cluster import private_ray
+from runtime.video.batch import Worker, process_all
+from runtime.video.cluster import place_workers, private_ray
+from runtime.video.settings import Settings
 
 from .helpers import BIN, ball, invoke, snapshot, write_image, write_toy_engine
 from .videos import balls, write_video
@@ -93,15 +95,23 @@ def test_a_folder_with_other_files_is_never_replaced(toy, tmp_path):
 
 @pytest.fixture(scope="module")
 def many(once, toy):
-    """Six videos, and their outputs from an undisturbed run."""
+    """Six videos of different lengths, and their masks from an undisturbed run.
+
+    Masks, because their bytes can be compared: with AVX-512, x264's settings for pictures give others on each run.
+    """
 
     def make(folder):
         (folder / "in").mkdir()
         for seed in range(6):
-            write_video(folder / "in" / f"{seed}.mp4", balls(400, seed=seed))
-        list(process_all([folder / "in"], folder / "out", toy))
+            write_video(folder / "in" / f"{seed}.mp4", balls(400 + seed, seed=seed))
+        list(process_all([folder / "in"], folder / "out", toy, Settings("mask")))
+        assert len(set(outputs(folder / "out").values())) == 6
 
     return once("many", make)
+
+
+def masks_command(toy, many, out):
+    return [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{out}/", "--mode", "mask"]
 
 
 def wait_until_midway(run, out):
@@ -111,13 +121,14 @@ def wait_until_midway(run, out):
 
 
 def test_after_kill_9_a_second_run_ends_as_an_undisturbed_one(toy, many, tmp_path):
-    command = [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{tmp_path}/"]
+    command = masks_command(toy, many, tmp_path)
     with subprocess.Popen(command) as run:
         wait_until_midway(run, tmp_path)
         run.kill()
     finished = times(tmp_path)
     assert len(finished) < 6
-    subprocess.run(command, check=True)
+    summary = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert f"{6 - len(finished)} done, {len(finished)} skipped" in summary
     assert outputs(tmp_path) == outputs(many / "out")
     assert finished.items() <= times(tmp_path).items()
 
@@ -147,7 +158,7 @@ def two_nodes(monkeypatch):
 def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(two_nodes, toy, many, tmp_path):
     assert two_nodes.address.startswith("127.0.0.1:")
     assert not children("dashboard/dashboard.py")
-    command = [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{tmp_path}/", "--ray", two_nodes.address]
+    command = [*masks_command(toy, many, tmp_path), "--ray", two_nodes.address]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         wait_until_midway(run, tmp_path)
         workers, finished = children("ray::_Remote"), times(tmp_path)
@@ -156,3 +167,31 @@ def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(two_nodes, toy, man
         assert "0 stale, 0 failed" in run.communicate(timeout=300)[1]
     assert outputs(tmp_path) == outputs(many / "out")
     assert finished.items() <= times(tmp_path).items()
+
+
+def placed(toy, device, gpus):
+    nodes = [{"NodeID": str(i + 1) * 56, "Resources": {"CPU": 4.0, "GPU": count}} for i, count in enumerate(gpus)]
+    return place_workers(Worker(toy, "", Settings(), False, device), nodes)
+
+
+def test_ray_runs_on_the_gpu_that_was_named_in_each_node_that_has_it(toy):
+    pytest.importorskip("ray")
+    worker, places = placed(toy, "cuda:1", gpus=[2, 1, 4])
+    assert worker.device == "cuda:1"
+    assert [place["scheduling_strategy"].node_id[0] for place in places] == ["1", "3"]
+    with pytest.raises(BackendError, match="No node of the Ray cluster has cuda:4"):
+        placed(toy, "cuda:4", gpus=[2, 1, 4])
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "runs_on", "workers"),
+    [("cuda", [2, 1], "cuda", 3), (None, [2, 1], None, 3), (None, [0, 0], "cpu", 8), ("cpu", [2, 1], "cpu", 8)],
+)
+def test_ray_gives_each_gpu_or_each_core_a_worker(toy, device, gpus, runs_on, workers):
+    worker, places = placed(toy, device, gpus)
+    assert (worker.device, len(places)) == (runs_on, workers)
+
+
+def test_a_wrong_device_is_refused_before_ray_starts(toy, archive, tmp_path):
+    with pytest.raises(InputError, match="no device 'gpu'"):
+        list(process_all([archive], tmp_path / "out", toy, device="gpu", ray="local"))

@@ -1,75 +1,25 @@
 """The CUDA plumbing's logic, on a fake driver. test_gpu.py runs it on a real one."""
 
-import ctypes
-import gc
-import math
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from runtime import AccuracyError, Engine, InputError
-from runtime.backends.cpu import CpuRunner
-from runtime.cuda import driver, pool, runner
+from runtime import AccuracyError, BackendError, InputError
+from runtime.cuda import array, recycler
 from runtime.cuda.array import DeviceArray
-from runtime.cuda.driver import Device, has_gpu
+from runtime.cuda.driver import Device, call
+from runtime.cuda.graphs import record_or_enqueue
 from runtime.cuda.runner import CudaRunner
 from runtime.spec import Spec
 
+from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, to_host
 from .helpers import noise
 
-fake_cuda = pytest.importorskip("tests.fake_cuda")
-pytestmark = pytest.mark.skipif(has_gpu(), reason="the fake driver's addresses must not reach a real one")
-
+fake = pytest.fixture(fake_driver, params=range(3), name="fake")
 CLIP, STREAM = Spec(32, max_batch=2), Spec(32, state_size=32 * 32)
-
-
-def compute(inputs):
-    if "clips" in inputs:
-        maps = inputs["clips"][..., 0] / np.float32(255)
-        return {"saliency": maps, "check": np.where(maps.max(-1) > 0, 0, np.nan).reshape(len(maps), -1)}
-    state = inputs["frame"][..., 0].reshape(1, -1) / np.float32(255)
-    maps = (inputs["before"] + 2 * inputs["current"] + 4 * state).reshape(1, 1, 32, 32) / 7
-    return {"saliency": maps, "check": np.zeros((1, 32)), "next": state}
-
-
-def view(address, shape, dtype):
-    return np.frombuffer(
-        (ctypes.c_byte * (math.prod(shape) * np.dtype(dtype).itemsize)).from_address(address), dtype
-    ).reshape(shape)
-
-
-@pytest.fixture(params=range(3))
-def fake(request, monkeypatch):
-    fake = fake_cuda.FakeDriver(request.param)
-    for module in (driver, pool):
-        monkeypatch.setattr(module, "bindings", lambda: fake)
-    monkeypatch.setattr(runner, "borrow", lambda array, device, stream: array)
-    yield fake
-    gc.collect()
-    assert (fake.live, fake.contexts) == ({}, 0)
-
-
-def on_fake(fake, spec):
-    class Program:
-        library = "fake"
-
-        def __init__(self, pool, stream):
-            self.spec, self.pool, self.stream = spec, pool, stream
-
-        def prepare(self, batch, addresses):
-            def kernel():
-                arrays = {n: view(addresses[n], t.at(batch), t.dtype) for n, t in (spec.inputs | spec.outputs).items()}
-                for name, value in compute(arrays).items():
-                    arrays[name][:] = value
-
-            return self.pool.graph(self.stream, lambda: fake.queue(self.stream, kernel))
-
-    return Engine(CudaRunner(Device(0), Program))
-
-
-def on_cpu(spec):
-    return Engine(CpuRunner(spec, "", compute))
 
 
 @pytest.mark.parametrize("spec", [CLIP, STREAM])
@@ -96,12 +46,9 @@ def test_threads_share_an_engine_and_allocate_nothing(fake):
 def test_gpu_arrays_stay_off_the_host_and_outlive_the_engine(fake, spec):
     clips = noise(3, 4, 32, 32)
     with on_fake(fake, spec) as engine:
-        maps = engine(DeviceArray(clips.ctypes.data, clips.shape, clips.dtype, Device(0)))
+        maps = engine(GpuArray(fake, clips))
     assert fake.host_bytes <= 3 * 5 * 32 * 4  # The check values alone.
-    interface = maps.__cuda_array_interface__
-    np.testing.assert_array_equal(
-        view(interface["data"][0], interface["shape"], interface["typestr"]), on_cpu(spec)(clips)
-    )
+    np.testing.assert_array_equal(to_host(maps), on_cpu(spec)(clips))
 
 
 def test_a_result_that_is_not_finite_is_an_error_and_the_engine_goes_on(fake):
@@ -129,3 +76,118 @@ def test_a_failed_load_frees_what_it_took(fake):
     with pytest.raises(InputError, match="bad"):
         CudaRunner(Device(0), load)
     assert not fake.live
+
+
+@pytest.mark.parametrize("fake", [0], indirect=True)
+@pytest.mark.parametrize("spec", [CLIP, STREAM])
+def test_a_steady_series_of_gpu_calls_allocates_nothing(fake, spec):
+    clip = GpuArray(fake, noise(4, 32, 32))
+    with on_fake(fake, spec) as engine:
+        for _ in range(2):
+            before = fake.allocations
+            for _ in range(recycler.RECLAIM_BLOCKS + 2):
+                engine(clip)
+        assert fake.allocations == before
+
+
+def test_a_dropped_result_is_not_reused_while_the_callers_kernel_has_yet_to_read_it(fake):
+    clips, seen = noise(40, 4, 32, 32), []
+    with on_fake(fake, CLIP) as engine, Device(0):
+        stream, gate = call("cuStreamCreate", 1), []
+        fake.queue(stream, lambda: None, after=gate)
+        real_wait = type(fake).CtxSynchronize
+
+        def wait_for_the_device(self):  # The caller's stream is so slow that only this sees it through.
+            gate.append(True)
+            real_wait(self)
+            self.queue(stream, lambda: None, after=gate)
+            gate.clear()
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(type(fake), "CtxSynchronize", wait_for_the_device)
+            for clip in clips:
+                view = to_host(engine(GpuArray(fake, clip)), copy=False)
+                fake.queue(stream, lambda view=view: seen.append(view.copy()))
+        gate.append(True)
+        call("cuStreamSynchronize", stream)
+        call("cuStreamDestroy", stream)
+    np.testing.assert_array_equal(seen, on_cpu(CLIP)(clips))
+
+
+def test_spare_memory_of_other_sizes_is_given_up(fake, monkeypatch):
+    monkeypatch.setattr(recycler, "MOST_SPARE_BYTES", 1000)
+    memory = recycler.Recycler(Device(0))
+    for size in range(100, 200):
+        memory.take(size, for_caller=size % 2 == 0)
+        assert len(fake.live) <= recycler.RECLAIM_BLOCKS + 11
+    memory.close()
+
+
+def test_graphs_are_recorded_at_opening_and_never_later(fake):
+    spec, clips = Spec(32, max_batch=4), noise(4, 4, 32, 32)
+    with on_fake(fake, spec) as engine:
+        assert fake.recordings == 2
+        for batch, replays in [(1, 1), (2, 0), (3, 0), (4, 1)]:
+            before = fake.replays
+            np.testing.assert_array_equal(engine(clips[:batch]), on_cpu(spec)(clips[:batch]))
+            assert fake.replays - before == replays
+    assert fake.recordings == 2
+
+
+def test_engines_open_while_others_run_and_only_one_records_at_a_time(fake, monkeypatch):
+    monkeypatch.setattr(recycler, "RECLAIM_BLOCKS", 1)  # Every call waits for the whole device.
+    clip = noise(4, 32, 32)
+
+    def work(_):
+        with on_fake(fake, CLIP, while_queueing=lambda: time.sleep(0.002)) as engine:
+            return [to_host(engine(GpuArray(fake, clip))) for _ in range(4)][-1]
+
+    with ThreadPoolExecutor(4) as threads:
+        np.testing.assert_array_equal(list(threads.map(work, range(8))), [on_cpu(CLIP)(clip)] * 8)
+
+
+def test_our_calls_are_exempt_from_other_threads_recordings_and_leave_the_thread_as_it_was(fake):
+    with Device(0):
+        assert fake.local.mode.name.endswith("RELAXED")
+    assert fake.local.mode.name.endswith("GLOBAL")
+
+
+@pytest.mark.parametrize("fails_in", ["driver", "library"])
+def test_a_failed_recording_leaves_a_plain_enqueue_and_a_warning(fake, caplog, fails_in):
+    def refuse_recordings():
+        if fails_in == "library" and fake.recording:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    fake.breaks_recordings, clips = fails_in == "driver", noise(3, 4, 32, 32)
+    with on_fake(fake, CLIP, refuse_recordings) as engine:
+        np.testing.assert_array_equal(engine(clips), on_cpu(CLIP)(clips))
+    assert (fake.replays, fake.recording) == (0, {})
+    assert "No CUDA graph could be recorded" in caplog.text
+
+
+def test_a_program_that_cannot_run_at_all_is_an_error_and_no_warning(fake, caplog):
+    def broken():
+        raise BackendError("no kernel")
+
+    with Device(0), pytest.raises(BackendError, match="no kernel"):
+        record_or_enqueue(1, broken, broken)
+    assert not caplog.text
+
+
+def test_dlpack_takes_the_arrays_own_device_and_refuses_another(fake, monkeypatch):
+    views, values = pytest.importorskip("cuda.core.utils").StridedMemoryView, np.arange(6, dtype=np.float32)
+    # cuda.core's own __dlpack__, over host memory, since it asks the real driver about a GPU address.
+    in_place = SimpleNamespace(from_cuda_array_interface=lambda *_: views.from_dlpack(values, -1))
+    monkeypatch.setattr(array, "_views", lambda: in_place)
+    maps = DeviceArray(values.ctypes.data, values.shape, values.dtype, Device(0))
+    capsule = maps.__dlpack__(stream=1, max_version=(1, 0), dl_device=(2, 0), copy=None)
+    wrapper = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+    np.testing.assert_array_equal(np.from_dlpack(wrapper), values)
+    for other in [(1, 0), (2, 1)]:
+        with pytest.raises(BufferError, match="on cuda:0"):
+            maps.__dlpack__(dl_device=other)
+
+
+def test_a_strided_clip_is_refused(fake):
+    with on_fake(fake, CLIP) as engine, pytest.raises(InputError, match="not contiguous"):
+        engine(GpuArray(fake, noise(4, 32, 64), lambda clip: clip[:, :, ::2]))

@@ -187,7 +187,9 @@ def test_format_1_is_read_and_a_later_one_is_refused(tmp_path):
         b'mam-vsod:{"format":1,"size":64,"max_batch":2,"precision":"fp16","motion":true,"state_size":0,"share_deep":2,'
         b'"backbone":"resnet18","weights":"ab","drift":0.5,"cpu_only":false,"built_by":"","built_for":""}'
     )
-    assert Spec.find(stored, tmp_path) == Spec(64, 2, "fp16", True, 0, 2, "resnet18", "ab", 0.5)
+    spec = Spec.find(stored, tmp_path)
+    assert spec == Spec(64, 2, "fp16", True, share_deep=2, backbone="resnet18", weights="ab", drift=0.5)
+    assert spec.has_key_frames
     with pytest.raises(InputError, match="Upgrade"):
         Spec.find(stored.replace(b'"format":1', b'"format":99'), tmp_path)
 

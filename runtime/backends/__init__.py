@@ -1,13 +1,14 @@
 """One folder for each library that can run an engine file. Each is imported only when its kind of file is opened."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from ..arrays import Array
-from ..errors import InputError
-from ..spec import Spec
+from ..errors import BackendError, InputError
+from ..spec import PLAN_SUFFIXES, Spec
 
 
 class Backend(Protocol):
@@ -39,11 +40,20 @@ def open_backend(path: Path, device: str | None, threads: int | None) -> Backend
             from .pytorch import open_pt2
 
             return open_pt2(path, device)
-        case ".plan" | ".engine" | ".trt":
+        case suffix if suffix in PLAN_SUFFIXES:
             from .tensorrt import open_plan
 
             return open_plan(path, device)
     raise InputError(f"{path} is not an engine file. Give the .plan, .onnx or .pt2 file that mam-export wrote.")
+
+
+def on_gpu_or_cpu(on_gpu: Callable[[], Backend], on_cpu: Callable[[], Backend]) -> Backend:
+    """For a machine with a GPU when no device was named. If the GPU cannot be used, a warning says why."""
+    try:
+        return on_gpu()
+    except BackendError as error:
+        logging.getLogger(__name__).warning("Running on the CPU, because the GPU cannot be used. %s", error)
+    return on_cpu()
 
 
 def gpu_index(device: str | None) -> int:

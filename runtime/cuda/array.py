@@ -1,14 +1,13 @@
 """Arrays in GPU memory: ours, and views of other libraries'."""
 
 import math
-import weakref
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, require
-from .driver import Device, call
+from ..errors import InputError, first_line, require
+from .driver import Device
 
 _DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
 
@@ -22,14 +21,6 @@ class DeviceArray:
     dtype: np.dtype
     device: Device
     owner: object = None  # Keeps the memory alive.
-
-    @staticmethod
-    def empty(shape: tuple[int, ...], device: Device) -> "DeviceArray":
-        """float32. It is freed with its last reference, and may outlive the engine."""
-        with device:
-            array = DeviceArray(int(call("cuMemAlloc", max(4 * math.prod(shape), 1))), shape, np.dtype("f4"), device)
-        weakref.finalize(array, _free, array.address, device).atexit = False  # type: ignore[misc]
-        return array
 
     @property
     def nbytes(self) -> int:
@@ -53,25 +44,17 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         # No stream is named, because an engine hands out an array only once it is complete.
-        return {
-            "version": 3,
-            "data": (self.address, False),
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "strides": None,
-        }
+        return _interface(self.address, self.shape, self.dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.device.index
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+    def __dlpack__(self, *, stream: int | None = None, dl_device: tuple[int, int] | None = None, **options: Any) -> Any:
+        # cuda.core refuses every `dl_device`, even the one that the array is on.
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"The array is on cuda:{self.device.index}. Wrap it there, then copy it.")
         with self.device:
             return _views().from_cuda_array_interface(self, -1).__dlpack__(**options)
-
-
-def _free(address: int, device: Device) -> None:
-    with device:
-        call("cuMemFree", address)
 
 
 def _views() -> Any:
@@ -84,13 +67,46 @@ def is_gpu_array(array: object) -> bool:
     return hasattr(array, "__cuda_array_interface__")
 
 
-def borrow(array: object, device: Device, stream: int) -> DeviceArray:
+@dataclass(frozen=True, eq=False)
+class StridedArray:
+    """Another library's GPU array, in any layout. `strides` count values, not bytes."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype
+    device: Device
+    owner: object
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return _interface(self.address, self.shape, self.dtype, strides)
+
+    def as_contiguous(self) -> DeviceArray:
+        axes = zip(self.shape, self.strides, _packed_strides(self.shape), strict=True)
+        if 0 not in self.shape and any(length > 1 and stride != packed for length, stride, packed in axes):
+            raise InputError("The GPU array is not contiguous. Call .contiguous() or cupy.ascontiguousarray on it.")
+        return DeviceArray(self.address, self.shape, self.dtype, self.device, self.owner)
+
+
+def borrow(array: object, device: Device, stream: int) -> StridedArray:
     """A view of another library's array. Work queued on `stream` from now on waits for whatever fills it."""
-    view = _views().from_any_interface(array, stream)
-    shape = tuple(view.shape)
+    try:
+        view = _views().from_any_interface(array, stream)
+        shape, dtype = tuple(view.shape), np.dtype(view.dtype)
+    except (BufferError, NotImplementedError, TypeError) as error:
+        raise InputError(f"The GPU array cannot be read ({first_line(error)}). Give a plain uint8 array.") from error
     if view.device_id != device.index:
         raise InputError(f"The array is on cuda:{view.device_id} and the engine on cuda:{device.index}. Move one.")
-    packed = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    if view.strides and any(n > 1 and have != want for n, have, want in zip(shape, view.strides, packed, strict=True)):
-        raise InputError("The GPU array is not contiguous. Call .contiguous() or cupy.ascontiguousarray on it.")
-    return DeviceArray(view.ptr, shape, np.dtype(view.dtype), device, view)
+    return StridedArray(view.ptr, shape, tuple(view.strides or _packed_strides(shape)), dtype, device, view)
+
+
+def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _interface(
+    address: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None = None
+) -> dict[str, Any]:
+    return {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str, "strides": strides}

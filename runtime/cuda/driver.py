@@ -1,11 +1,24 @@
 """Checked driver calls, and a device's primary context."""
 
 import functools
+import threading
 import weakref
 from types import ModuleType
 from typing import Any
 
 from ..errors import BackendError, first_line, require
+
+# For each major version of CUDA.
+_OLDEST_DRIVER = {12: 525, 13: 580}
+_OLDEST_ARCHITECTURE = {13: 75}
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.capture_modes: list[Any] = []
+
+
+_thread = _ThreadState()
 
 
 @functools.cache
@@ -23,6 +36,10 @@ def call(function: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def relaxed_capture() -> Any:
+    return bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
 def count_devices() -> int:
     bindings()
     try:
@@ -35,13 +52,6 @@ def count_devices() -> int:
             f"No NVIDIA GPU can be used here ({reason}). Use a machine with one, or run model.onnx on the CPU."
         ) from error
     return int(call("cuDeviceGetCount"))
-
-
-def require_driver(cuda: int, user: str) -> None:
-    """Fail unless the driver runs programs built for this major version of CUDA. `user` names such a program."""
-    major, minor = divmod(int(call("cuDriverGetVersion")) // 10, 100)
-    if major < cuda:
-        raise BackendError(f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {user} needs {cuda}.")
 
 
 def has_gpu() -> bool:
@@ -64,18 +74,43 @@ class Device:
 
     def __enter__(self) -> "Device":
         call("cuCtxPushCurrent", self._context)
+        # By default a thread may not allocate or wait while ONNX Runtime or torch records a graph in another.
+        _thread.capture_modes.append(call("cuThreadExchangeStreamCaptureMode", relaxed_capture()))
         return self
 
     def __exit__(self, *_: object) -> None:
+        call("cuThreadExchangeStreamCaptureMode", _thread.capture_modes.pop())
         call("cuCtxPopCurrent")
+
+    @property
+    def architecture(self) -> int:
+        """The compute capability, such as 89."""
+        attribute = bindings().CUdevice_attribute
+        major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._handle)
+        minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._handle)
+        return int(10 * major + minor)
 
     def describe(self) -> str:
         """Such as "NVIDIA GeForce RTX 4090 (sm89)"."""
         name = call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
-        attribute = bindings().CUdevice_attribute
-        major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._handle)
-        minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._handle)
-        return f"{name} (sm{major}{minor})"
+        return f"{name} (sm{self.architecture})"
+
+    def require_cuda(self, version: str, library: str) -> None:
+        """Fail unless this GPU and its driver run `library`, which was built for CUDA `version`, such as "13.0"."""
+        needed = int(version.partition(".")[0])
+        instead = "install the libraries for CUDA 12 as docs/install.md says, or run model.onnx on the CPU"
+        if self.architecture < _OLDEST_ARCHITECTURE.get(needed, 0):
+            raise BackendError(
+                f"{self.describe()} is too old for {library}: CUDA {needed} needs sm{_OLDEST_ARCHITECTURE[needed]} "
+                f"or later. Use a newer GPU, {instead}."
+            )
+        major, minor = divmod(int(call("cuDriverGetVersion")) // 10, 100)
+        if major < needed:
+            release = f" to {_OLDEST_DRIVER[needed]} or later" if needed in _OLDEST_DRIVER else ""
+            raise BackendError(
+                f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {library} needs CUDA {needed}. "
+                f"Upgrade the driver{release}, {instead}."
+            )
 
     def free_bytes(self) -> int:
         with self:

@@ -2,14 +2,14 @@
 
 import ctypes
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
 from ..spec import TensorSpec
-from .driver import Device, bindings, call
+from .driver import Device, bindings, call, relaxed_capture
+from .graphs import Launch, record_or_enqueue
 
 
 def byte_size(tensor: TensorSpec) -> int:
@@ -43,19 +43,24 @@ class Pool(ExitStack):
         flags = 0 if timed else int(bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
         return self._own(call("cuEventCreate", flags), "cuEventDestroy")
 
-    def graph(self, stream: int, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Record what `enqueue` puts on `stream`, and return a function that replays it with one launch."""
+    def graph(self, stream: int, enqueue: Launch) -> Launch:
+        """A function that replays, with one launch, what `enqueue` puts on `stream`.
+
+        If that cannot be recorded, `enqueue` itself.
+        """
         # Libraries set themselves up on their first run, which cannot be recorded.
         enqueue()
         call("cuStreamSynchronize", stream)
-        # Relaxed, so that other threads and the garbage collector may allocate and free meanwhile.
-        call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
+
+        def record() -> Launch:
+            # Relaxed, so that the garbage collector may free memory meanwhile.
+            call("cuStreamBeginCapture", stream, relaxed_capture())
             enqueue()
-        finally:
             graph = self._own(call("cuStreamEndCapture", stream), "cuGraphDestroy")
-        runnable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
-        return lambda: call("cuGraphLaunch", runnable, stream)
+            runnable = self._own(call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
+            return lambda: call("cuGraphLaunch", runnable, stream)
+
+        return record_or_enqueue(stream, record, enqueue)
 
 
 def hand_over(event: Any, source: int, target: int) -> None:

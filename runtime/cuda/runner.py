@@ -10,11 +10,11 @@ import numpy as np
 
 from ..arrays import Array
 from ..spec import STATES, Spec
-from .array import DeviceArray, borrow
+from .array import DeviceArray
 from .driver import Device, call
+from .graphs import RECORDING, Launch
+from .memory import GpuMemory
 from .pool import Pool, byte_size, hand_over
-
-_LEGACY_STREAM = 1
 
 
 class Program(Protocol):
@@ -23,8 +23,11 @@ class Program(Protocol):
     spec: Spec
     library: str
 
-    def prepare(self, batch: int, addresses: Mapping[str, int]) -> Callable[[], None]:
-        """A function that queues one run of this batch size on the program's stream, on these fixed buffers."""
+    def prepare(self, batch: int, addresses: Mapping[str, int], record: bool) -> Launch:
+        """A function that queues one run of this batch size on the program's stream, on these fixed buffers.
+
+        Only with `record` may it record a CUDA graph.
+        """
 
 
 class _Job:
@@ -60,7 +63,11 @@ class _Slot:
 
 
 class CudaRunner:
-    """A graph needs fixed addresses, so the program has one set of buffers, and two slots take turns at it."""
+    """A graph needs fixed addresses, so the program has one set of buffers, and two slots take turns at it.
+
+    Graphs are recorded here, for one clip and for a full batch, and never later: a recording and the application's
+    other CUDA calls can break each other. The batch sizes between those two are queued kernel by kernel.
+    """
 
     depth = 2
 
@@ -68,9 +75,10 @@ class CudaRunner:
         self.gpu, self.device = device, f"cuda:{device.index}"
         self._lock = threading.Lock()
         self._pool = pool = Pool(device)
-        with device, ExitStack() as on_failure:
+        with RECORDING, device, ExitStack() as on_failure:
             on_failure.push(pool)
             self._upload, self._compute, self._download = pool.stream(), pool.stream(), pool.stream()
+            self.memory = GpuMemory(pool, self._upload)
             self._program = load(pool, self._compute)
             self.spec, self.library = self._program.spec, self._program.library
             sizes = {name: byte_size(tensor) for name, tensor in (self.spec.inputs | self.spec.outputs).items()}
@@ -79,26 +87,24 @@ class CudaRunner:
                 call("cuMemsetD8Async", self._bound[name], 0, size, self._compute)
             self._slots = [_Slot(pool, self.spec) for _ in range(self.depth)]
             self._turns = itertools.cycle(self._slots)
-            self._foreign, self._start, self._stop = pool.event(), pool.event(timed=True), pool.event(timed=True)
-            self._launches: dict[int, Callable[[], None]] = {}
-            self._launch(self.spec.max_batch)
+            self._start, self._stop = pool.event(timed=True), pool.event(timed=True)
+            # The largest first, so that a smaller one can use the memory that it has set aside.
+            self._launches = {
+                batch: self._program.prepare(batch, self._bound, record=True)
+                for batch in sorted({1, self.spec.max_batch}, reverse=True)
+            }
+            call("cuStreamSynchronize", self._compute)  # So that a library that cannot run fails now.
             on_failure.pop_all()
 
-    def _launch(self, batch: int) -> Callable[[], None]:
+    def _launch(self, batch: int) -> Launch:
         if batch not in self._launches:
-            self._launches[batch] = self._program.prepare(batch, self._bound)
+            with RECORDING:
+                self._launches[batch] = self._program.prepare(batch, self._bound, record=False)
         return self._launches[batch]
 
-    def borrow(self, array: object) -> DeviceArray:
-        with self._lock, self.gpu:
-            # An array that names no stream was filled on the default one.
-            hand_over(self._foreign, _LEGACY_STREAM, self._compute)
-            return borrow(array, self.gpu, self._compute)
-
     def state(self) -> DeviceArray:
-        state = DeviceArray.empty(self.spec.outputs["next"].shape, self.gpu)
-        with self._lock, self.gpu:
-            call("cuMemsetD8Async", state.address, 0, state.nbytes, self._compute)
+        state = self.memory.empty(self.spec.outputs["next"].shape)
+        self.memory.zero(state)
         return state
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
@@ -108,7 +114,7 @@ class CudaRunner:
             slot.drain()
             launch = self._launch(batch)
 
-            def near(name: str, array: Array) -> int:
+            def on_device(name: str, array: Array) -> int:
                 return array.address if isinstance(array, DeviceArray) else slot.staged[name]
 
             for name, array in inputs.items():
@@ -123,10 +129,10 @@ class CudaRunner:
                     )
             hand_over(slot.uploaded, self._upload, self._compute)
             for name, array in inputs.items():
-                call("cuMemcpyDtoDAsync", self._bound[name], near(name, array), array.nbytes, self._compute)
+                call("cuMemcpyDtoDAsync", self._bound[name], on_device(name, array), array.nbytes, self._compute)
             launch()
             for name, array in outputs.items():
-                call("cuMemcpyDtoDAsync", near(name, array), self._bound[name], array.nbytes, self._compute)
+                call("cuMemcpyDtoDAsync", on_device(name, array), self._bound[name], array.nbytes, self._compute)
             hand_over(slot.computed, self._compute, self._download)
             results = []
             for name, array in outputs.items():
@@ -154,7 +160,7 @@ class CudaRunner:
             return float(call("cuEventElapsedTime", self._start, self._stop)) / 1000
 
     def close(self) -> None:
-        with self._lock, self.gpu, self._pool:
+        with self._lock, RECORDING, self.gpu, self._pool:
             for slot in self._slots:
                 slot.drain()
             for stream in (self._upload, self._compute, self._download):

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from ..backends import check_device
 from ..engine import Engine
 from ..errors import InputError, MamError, describe
 from ..files import StrPath
@@ -96,6 +97,7 @@ def process_all(
 ) -> Iterator[Outcome]:
     """Yield each input's outcome. `inputs` are files, folder trees, cameras or URLs. `ray` is an address or "local"."""
     settings, path = settings or Settings(), Path(engine).absolute()
+    check_device(device)
     spec = read_spec(path)
     if settings.mode == "motion":
         spec.require_motion()

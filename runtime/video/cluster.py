@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import ModuleType
+from typing import Any
 from unittest.mock import patch
 
+from ..backends import gpu_index
 from ..errors import BackendError, MamError, first_line, require
 from ..spec import read_spec
 from .batch import Outcome, Worker
@@ -37,6 +39,34 @@ def private_ray() -> Iterator[ModuleType]:
             yield ray
 
 
+def place_workers(worker: Worker, nodes: Sequence[dict[str, Any]]) -> tuple[Worker, list[dict[str, Any]]]:
+    """The worker as the nodes will run it, and Ray's options for each actor."""
+    gpus = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes}
+    device = "cpu" if read_spec(worker.engine_path).cpu_only else worker.device
+    places: list[dict[str, Any]]
+    if device and device.startswith("cuda:"):
+        # Ray cannot reserve a GPU by its number, so these actors reserve none, and are shown all of their node's.
+        on_node = require("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
+        sees_all = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+        needs = device
+        places = [
+            {"num_cpus": 0, "runtime_env": sees_all, "scheduling_strategy": on_node(node, soft=False)}
+            for node, count in gpus.items()
+            if count > gpu_index(device)
+        ]
+    elif device == "cuda" or (device is None and any(gpus.values())):
+        # Ray shows each actor only its own GPU.
+        needs, places = "a GPU", [{"num_gpus": 1, "num_cpus": 0}] * sum(gpus.values())
+    else:
+        threads = worker.threads or 1
+        count = sum(int(node["Resources"].get("CPU", 0)) // threads for node in nodes)
+        needs, places = f"{threads} cores", [{"num_cpus": threads}] * count
+        worker = replace(worker, device="cpu", threads=threads)
+    if not places:
+        raise BackendError(f"No node of the Ray cluster has {needs}. Change --device or --threads.")
+    return worker, places
+
+
 def spread(worker: Worker, tasks: Sequence[Task], address: str) -> Iterator[Outcome]:
     """Ray restarts a worker that dies and gives it its task again. Every node must see the same paths."""
     with private_ray() if address == "local" else nullcontext(require("ray")) as ray:
@@ -51,21 +81,9 @@ def spread(worker: Worker, tasks: Sequence[Task], address: str) -> Iterator[Outc
                 ) from error
     actors = []
     try:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = sum(int(node.get("GPU", 0)) for node in nodes)
-        if worker.device != "cpu" and (gpus or worker.device) and not read_spec(worker.engine_path).cpu_only:
-            # Ray shows each actor only its own GPU.
-            count, needs, worker = gpus, {"num_gpus": 1, "num_cpus": 0}, replace(worker, device="cuda:0")
-        else:
-            threads = worker.threads or 1
-            count, needs = sum(int(node.get("CPU", 0)) // threads for node in nodes), {"num_cpus": threads}
-            worker = replace(worker, device="cpu", threads=threads)
-        if not count:
-            raise BackendError(
-                f"No node of the Ray cluster has what a worker needs ({needs}). Change --device or --threads."
-            )
-        remote = ray.remote(max_restarts=-1, max_task_retries=RETRIES, scheduling_strategy="SPREAD", **needs)(_Remote)
-        actors = [remote.remote(worker) for _ in range(min(count, len(tasks)))]
+        worker, places = place_workers(worker, [node for node in ray.nodes() if node["Alive"]])
+        remote = ray.remote(max_restarts=-1, max_task_retries=RETRIES, scheduling_strategy="SPREAD")(_Remote)
+        actors = [remote.options(**place).remote(worker) for place in places[: len(tasks)]]
         pool, unanswered = ray.util.ActorPool(actors), dict.fromkeys(tasks)
         for task in tasks:
             pool.submit(lambda actor, task: actor.do.remote(task), task)

@@ -1,10 +1,11 @@
-"""The codec and its settings for each kind of output."""
+"""The codec and its settings for each kind of output, and the GPU's decoder."""
 
 import functools
 from dataclasses import dataclass
 from fractions import Fraction
 
 import av
+from av.codec.hwaccel import HWAccel
 
 from .settings import MAP_MODES
 
@@ -20,7 +21,8 @@ class Codec:
 X264 = {"preset": "veryfast", "crf": "18"}
 # A map is flat but for its edges, so a search for motion gains little, and it would take cores from a CPU engine.
 X264_MAPS = {"preset": "ultrafast", "crf": "18", "x264-params": "cabac=1:deblock=0,0"}
-NVENC = {"preset": "p4", "rc": "vbr", "cq": "19", "b": "0"}
+# Constant quality, with no target bit rate. FFmpeg's default profile for NVENC is Main, and x264's is High.
+NVENC = {"preset": "p4", "profile": "high", "rc": "vbr", "cq": "19", "b": "0"}
 VP9 = {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
 
 
@@ -52,3 +54,14 @@ def _nvenc_opens(width: int, height: int, gpu: int) -> bool:
     except (av.FFmpegError, ValueError):
         return False
     return True
+
+
+@functools.cache
+def cuda_decoder(gpu: int) -> HWAccel | None:
+    """None where FFmpeg cannot use this GPU. PyAV falls back to software for a codec, but not for that."""
+    try:
+        decoder = HWAccel("cuda", str(gpu))
+        av.CodecContext.create("h264", "r", decoder)
+    except (av.FFmpegError, ValueError):
+        return None
+    return decoder

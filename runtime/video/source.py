@@ -8,11 +8,11 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
-from av.codec.hwaccel import HWAccel, hwdevices_available
 from av.container import InputContainer
 
 from ..errors import InputError
 from ..images import IMAGE_SUFFIXES, list_images
+from .codecs import cuda_decoder
 from .discovery import camera_of, display_name, is_local
 from .display import Display
 from .picture import Picture
@@ -68,7 +68,7 @@ class Source:
             options["pattern_type"] = "none"  # A % in an image's name is no pattern.
         local = kind is None and is_local(source)
         is_image = Path(source).suffix.lower() in IMAGE_SUFFIXES
-        hardware = self._gpu is not None and not is_image and "cuda" in hwdevices_available()
+        hardware = None if self._gpu is None or is_image else cuda_decoder(self._gpu)
         with _reading(name, "cannot be opened as a video or image"):
             container = av.open(
                 f"file:{source}" if local else source,
@@ -76,7 +76,7 @@ class Source:
                 options=options,
                 timeout=None if local else TIMEOUT,
                 metadata_errors="replace",
-                hwaccel=HWAccel("cuda", str(self._gpu)) if hardware else None,
+                hwaccel=hardware,
             )
         if local and is_truncated(Path(source), container):
             container.close()

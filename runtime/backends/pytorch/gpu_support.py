@@ -2,20 +2,19 @@
 
 import torch
 
-from ...cuda.driver import count_devices, require_driver
+from ...cuda.driver import Device
 from ...errors import BackendError
 
+LIBRARY = f"PyTorch {torch.__version__}"
 
-def require_torch_cuda() -> None:
-    """Raise a BackendError that names the cause and the fix, unless PyTorch can compute on an NVIDIA GPU."""
+
+def require_torch_cuda(index: int = 0) -> None:
+    """Raise a BackendError that names the cause and the fix, unless PyTorch can compute on the GPU `index`."""
     if torch.version.cuda is None:
         raise BackendError(
-            f"PyTorch {torch.__version__} is a CPU-only build, as PyPI's is on Windows. "
+            f"{LIBRARY} is a CPU-only build, as PyPI's is on Windows. "
             "Install a CUDA build from pytorch.org/get-started, or use device cpu."
         )
+    Device(index).require_cuda(torch.version.cuda, LIBRARY)
     if not torch.cuda.is_available():
-        count_devices()
-        require_driver(int(torch.version.cuda.partition(".")[0]), f"PyTorch {torch.__version__}")
-        raise BackendError(
-            f"PyTorch {torch.__version__} sees no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi, or use device cpu."
-        )
+        raise BackendError(f"{LIBRARY} cannot start CUDA. Check the driver with nvidia-smi, or use device cpu.")

@@ -1,16 +1,27 @@
 """Finding TensorRT or TensorRT-RTX, its log, and its caches."""
 
 import functools
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ...cuda.driver import Device
 from ...errors import BackendError, InputError, first_line, require
 from ...files import atomic, cache_folder
 
 MODULES = ("tensorrt", "tensorrt_rtx")
+
+
+def require_driver(name: str, gpu: Device) -> None:
+    """Fail if pip's build of this module is for a CUDA that `gpu` cannot run. JetPack's always suits its GPU."""
+    for cuda in ("12", "13"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version(f"{name}_cu{cuda}_bindings")
+            return gpu.require_cuda(cuda, f"{name} {version}")
+    return None
 
 
 def installed() -> list[str]:
@@ -73,5 +84,5 @@ library = functools.cache(Library)
 
 def no_library() -> BackendError:
     return BackendError(
-        'TensorRT is not installed. Install the gpu or rtx extra: pip install ".[rtx]" in the project\'s folder.'
+        'TensorRT is not installed. Install the rtx or tensorrt extra: pip install ".[rtx]" in the project\'s folder.'
     )

@@ -1,0 +1,104 @@
+"""ONNX Runtime's CUDA provider, on our buffers and our stream."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...cuda.graphs import Launch, record_or_enqueue
+from ...cuda.pool import Pool
+from ...errors import BackendError, require
+from ...spec import Spec
+from .run_thread import RunThread
+from .sessions import CUDA, explained, library_name, new_session, session_options
+
+BATCH_AXIS = "batch"  # Its name in an exported file.
+_FIRST_WITH_TENSOR_CORES = 70
+_RUNS_TO_RECORD = 3  # ONNX Runtime sets its memory aside in up to two, and records in the next.
+
+
+class OnnxProgram:
+    """ONNX Runtime records its own graphs, as it alone knows which host buffers they read.
+
+    Each graph has a session to itself, in which the batch size is fixed and nothing else reuses those buffers. The
+    other batch sizes share one more session, made on first need.
+    """
+
+    def __init__(self, path: Path, spec: Spec, pool: Pool, stream: int) -> None:
+        ort = require("onnxruntime")
+        self.spec, self.library = spec, library_name()
+        self._gpu, self._stream = pool.device, stream
+        self._model = path.read_bytes()  # Kept, since the file may be replaced before the last session is made.
+        ort.preload_dlls()
+        self._run_options = ort.RunOptions()
+        self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._plain_session: Any = None
+        self._bound: dict[int, tuple[Any, Any]] = {}  # The session and its binding for each batch size.
+        # A session keeps its graph for the thread that recorded it, so one thread does all of the running.
+        self._thread = RunThread()
+        pool.callback(self._thread.stop)
+        pool.callback(self._release)
+
+    def _release(self) -> None:
+        self._bound.clear()
+        self._plain_session, self._model = None, b""
+
+    def prepare(self, batch: int, addresses: Mapping[str, int], record: bool) -> Launch:
+        run = partial(self._run, batch)
+
+        def with_graph() -> Launch:
+            self._bind(self._new_session(graph_batch=batch), batch, addresses)
+            try:
+                for _ in range(_RUNS_TO_RECORD):
+                    run()
+            except BackendError:
+                del self._bound[batch]
+                raise
+            return run
+
+        def without_graph() -> None:
+            if batch not in self._bound:
+                self._plain_session = self._plain_session or self._new_session(graph_batch=None)
+                self._bind(self._plain_session, batch, addresses)
+            run()
+
+        return record_or_enqueue(self._stream, with_graph, without_graph) if record else without_graph
+
+    def _new_session(self, graph_batch: int | None) -> Any:
+        options = session_options()
+        options.intra_op_num_threads = 1
+        if graph_batch:  # With every shape known, no node is left for the CPU, which a graph would not allow.
+            options.add_free_dimension_override_by_name(BATCH_AXIS, graph_batch)
+        settings = {
+            "device_id": self._gpu.index,
+            "user_compute_stream": self._stream,
+            "use_tf32": 0,
+            "enable_cuda_graph": int(bool(graph_batch)),
+            # Tensor cores read channels last. FP32 does not use them, as TF32 is off.
+            "prefer_nhwc": int(self.spec.precision == "fp16" and self._gpu.architecture >= _FIRST_WITH_TENSOR_CORES),
+        }
+        session = new_session(self._model, options, (CUDA, {name: str(value) for name, value in settings.items()}))
+        if CUDA not in session.get_providers():
+            raise BackendError(
+                "ONNX Runtime cannot load CUDA's libraries or cuDNN 9. "
+                'Reinstall them: pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
+            )
+        return session
+
+    def _bind(self, session: Any, batch: int, addresses: Mapping[str, int]) -> None:
+        with explained("load"):
+            binding = session.io_binding()
+            for tensors, bind in ((self.spec.inputs, binding.bind_input), (self.spec.outputs, binding.bind_output)):
+                for name, tensor in tensors.items():
+                    bind(name, "cuda", self._gpu.index, np.dtype(tensor.dtype).type, tensor.at(batch), addresses[name])
+        self._bound[batch] = session, binding
+
+    def _run(self, batch: int) -> None:
+        def run() -> None:
+            session, binding = self._bound[batch]
+            with self._gpu, explained("run"):
+                session.run_with_iobinding(binding, self._run_options)
+
+        self._thread.call(run)

@@ -1,0 +1,83 @@
+"""Making ONNX Runtime's sessions, and turning its failures into ours."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ...errors import BackendError, require
+from ...spec import Spec
+from ..cpu import CpuRunner, usable_cores
+
+CUDA = "CUDAExecutionProvider"
+
+# What ONNX Runtime's message may hold, and then the cause and the fix. The first that matches counts.
+_KNOWN_FAILURES = {
+    r"cudnn is (not |un)available|libcudnn|cudnn\w*64_\d|CUDNN_STATUS_SUBLIBRARY": (
+        'cuDNN 9 is missing or broken. Reinstall it: pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
+    ),
+    r"no kernel image|NoKernelImage": "This ONNX Runtime has no code for this GPU. Run model.plan, or use device cpu.",
+    r"driver version is insufficient": "The NVIDIA driver is too old. Upgrade it, or use device cpu.",
+    r"out of memory|failed to allocate|ALLOC_FAILED|bad.alloc": (
+        "Memory ran out. Free some, or export with a smaller --max-batch."
+    ),
+    r"failed to load (shared )?library": "A CUDA library is missing. Reinstall the gpu extra, or use device cpu.",
+    r"(CUDA|CUDNN|CUBLAS) (failure|error)": "Check the GPU with nvidia-smi, or use device cpu.",
+}
+
+
+def has_cuda() -> bool:
+    return CUDA in require("onnxruntime").get_available_providers()
+
+
+def library_name() -> str:
+    return f"ONNX Runtime {require('onnxruntime').__version__}"
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn a failure of ONNX Runtime into one line with the cause and the fix. `action` is "load" or "run"."""
+    try:
+        yield
+    except Exception as error:  # Its errors share no base class.
+        message = " ".join(str(error).split())
+        known = (advice for pattern, advice in _KNOWN_FAILURES.items() if re.search(pattern, message, re.IGNORECASE))
+        advice = next(known, "Export it again.")
+        # The cause is buried among source files and C++ signatures, so none of the message is cut.
+        raise BackendError(f"ONNX Runtime cannot {action} the engine ({message.rstrip('. ')}). {advice}") from error
+
+
+def session_options() -> Any:
+    options = require("onnxruntime").SessionOptions()
+    options.log_severity_level = 4  # Failures come back as exceptions.
+    return options
+
+
+def new_session(model: bytes, options: Any, provider: Any) -> Any:
+    ort = require("onnxruntime")
+    with explained("load"):
+        return ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+
+
+def cpu_session(model: bytes, threads: int | None = None, as_written: bool = False) -> Any:
+    ort = require("onnxruntime")
+    options = session_options()
+    options.intra_op_num_threads = threads or usable_cores()
+    # Idle workers would otherwise keep spinning after a run, on cores that the codecs need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if as_written:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    return new_session(model, options, "CPUExecutionProvider")
+
+
+def cpu_runner(spec: Spec, model: bytes, threads: int | None = None, as_written: bool = False) -> CpuRunner:
+    session, names = cpu_session(model, threads, as_written), list(spec.outputs)
+
+    def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with explained("run"):
+            return dict(zip(names, session.run(names, inputs), strict=True))
+
+    return CpuRunner(spec, library_name(), run)
