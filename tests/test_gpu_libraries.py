@@ -136,7 +136,7 @@ def test_a_failure_in_a_later_run_is_our_error_and_the_engine_goes_on(cuda_provi
     [
         ({"version": 12040}, None, r"driver is too old: it runs CUDA 12\.4, .* needs CUDA 13\. .* to 580 or later"),
         ({"architecture": (6, 1)}, None, r"Fake GPU \(sm61\) is too old .* needs sm75"),
-        ({}, NO_CUDNN, r"dlopen failed\)\. cuDNN 9 is missing or broken\. Reinstall it: pip install"),
+        ({}, NO_CUDNN, r"dlopen failed\)\. cuDNN 9 is missing or broken\. Run pip uninstall"),
         ({}, "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is available", "no code for this GPU"),
     ],
     ids=["old driver", "old GPU", "no cuDNN", "new GPU"],

@@ -5,11 +5,12 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
+from runtime.arrays import HostMemory
 from runtime.scenes import is_cut
 from runtime.spec import Spec
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
-from .helpers import ball
+from .helpers import ball, noise
 
 SIZE = 96
 SHARED, LITE = Spec(SIZE, 3, motion=True, share_deep=4), Spec(SIZE, 1, motion=True, network="lite")
@@ -89,3 +90,14 @@ def test_of_gpu_clips_only_32_rows_a_frame_come_to_the_host(monkeypatch):
             engine(GpuArray(fake, np.full((4, 288, 288, 3), 9, np.uint8)))
         assert fake.host_bytes == 4 * 32 * 288 * 3 + 4 * spec.outputs["check"].shape[1]
         del engine
+
+
+@pytest.mark.parametrize("size", [32, 64, 288])
+def test_the_same_rows_are_judged_on_the_gpu_as_on_the_host(monkeypatch, size):
+    frames = noise(3, size, size)
+    for fake in fake_driver(None, monkeypatch):
+        with on_fake(fake, Spec(32)) as engine:
+            memory = engine.backend.memory
+            rows = memory.read_rows(memory.borrow(GpuArray(fake, frames)).as_contiguous(), 32)
+        np.testing.assert_array_equal(rows, HostMemory().read_rows(frames, 32))
+        del engine, memory

@@ -12,7 +12,7 @@ from ...cuda.pool import Pool
 from ...errors import BackendError, require
 from ...spec import Spec
 from .run_thread import RunThread
-from .sessions import CUDA, explained, library_name, new_session, session_options
+from .sessions import CUDA, REINSTALL_CUDNN, explained, library_name, new_session, session_options
 
 BATCH_AXIS = "batch"  # Its name in an exported file.
 _FIRST_WITH_TENSOR_CORES = 70
@@ -81,10 +81,7 @@ class OnnxProgram:
         }
         session = new_session(self._model, options, (CUDA, {name: str(value) for name, value in settings.items()}))
         if CUDA not in session.get_providers():
-            raise BackendError(
-                "ONNX Runtime cannot load CUDA's libraries or cuDNN 9. "
-                'Reinstall them: pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
-            )
+            raise BackendError(f"ONNX Runtime cannot load CUDA's libraries or cuDNN 9. {REINSTALL_CUDNN}")
         return session
 
     def _bind(self, session: Any, batch: int, addresses: Mapping[str, int]) -> None:

@@ -12,11 +12,13 @@ from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 
 CUDA = "CUDAExecutionProvider"
+# Not --force-reinstall, which would take a later cuDNN than PyTorch's.
+REINSTALL_CUDNN = "Run pip uninstall nvidia-cudnn-cu13, then install the gpu extra again."
 
 # What ONNX Runtime's message may hold, and then the cause and the fix. The first that matches counts.
 _KNOWN_FAILURES = {
     r"cudnn is (not |un)available|libcudnn|cudnn\w*64_\d|CUDNN_STATUS_SUBLIBRARY": (
-        'cuDNN 9 is missing or broken. Reinstall it: pip install --force-reinstall "onnxruntime-gpu[cuda,cudnn]"'
+        f"cuDNN 9 is missing or broken. {REINSTALL_CUDNN}"
     ),
     r"no kernel image|NoKernelImage": "This ONNX Runtime has no code for this GPU. Run model.plan, or use device cpu.",
     r"driver version is insufficient": "The NVIDIA driver is too old. Upgrade it, or use device cpu.",
