@@ -1,52 +1,87 @@
-"""What a user can get without this toolkit."""
+"""What a user can get without this toolkit. One that cannot be had is listed all the same, with its cause."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from export.plan import build_plan, find_builder
-from mamnet.network import MMN
-from runtime import BackendError, Engine
+from mamnet.base import Network
+from runtime import BackendError
+from runtime.errors import require
 from runtime.spec import Spec, read_spec
 
-from .contenders import Contender
+from .contenders import Contender, cause_of
 
-_CPU_RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+# Gives the stock ONNX file of a precision.
+StockFile = Callable[[str], Path]
 
 
 def baselines(
-    network: MMN, spec: Spec, precisions: set[str], device: str, compiled: bool, ckpt: Path, say: Callable[[str], None]
+    network: Network, spec: Spec, precisions: set[str], device: str, compiled: bool, ckpt: Path
 ) -> list[Contender]:
     """For engines of these `precisions`, at the batch size `spec.max_batch`. Their files are written beside `ckpt`."""
+    on_gpu = "fp32" if precisions == {"fp32"} else "fp16"
+    wanted = {"fp32"} | (precisions & {"int8"}) if device == "cpu" else {on_gpu}
+
+    @cache
+    def files() -> dict[str, Path]:
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            require(module)
+        from .stock import export_stock
+
+        return export_stock(network, spec, wanted, ckpt.parent)
+
     field = [Contender("PyTorch FP32", "eager", ckpt, device)]
     if device != "cpu":
         field.append(replace(field[0], name="PyTorch FP16, channels last", kind="eager-half", precision="fp16"))
         if compiled:
             field.append(replace(field[1], name="torch.compile FP16, max-autotune", kind="compiled"))
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        say("There is no row for the stock export, which needs the cpu or gpu extra.")
-        return field
-    from .stock import export_stock
+    for precision in sorted(wanted):
+        field += _stock(precision, device, lambda precision: files()[precision])
+    return field
 
+
+def _stock(precision: str, device: str, onnx_file: StockFile) -> list[Contender]:
+    def contender(runtime: str, kind: str, make_file: Callable[[], Path]) -> Contender:
+        listed = Contender(f"Stock {precision.upper()}, {runtime}", kind, Path(), device, precision)
+        try:
+            return replace(listed, path=make_file())
+        except Exception as error:  # Exporters and builders raise nearly anything.
+            return replace(listed, failure=cause_of(error))
+
+    graph = partial(onnx_file, precision)
     if device == "cpu":
-        files = export_stock(network, spec, {"fp32"} | (precisions & {"int8"}), ckpt.parent)
-        return field + [
-            Contender(f"Stock {precision.upper()}, {name}", module, files[precision], device, precision)
-            for precision in sorted(files)
-            for module, name in _CPU_RUNTIMES.items()
-            if find_spec(module)
+        return [
+            contender("ONNX Runtime", "onnxruntime", graph),
+            contender("OpenVINO", "openvino", partial(_for_openvino, graph)),
         ]
-    precision = "fp32" if precisions == {"fp32"} else "fp16"
-    path, name = export_stock(network, spec, {precision}, ckpt.parent)[precision], "ONNX Runtime"
-    try:
-        with suppress(BackendError):
-            plan = build_plan(find_builder(), path.read_bytes(), read_spec(path))
-            path, name = path.with_suffix(".plan"), "TensorRT"
-            path.write_bytes(plan.content)
-        Engine(path, device).close()
-    except BackendError as error:
-        say(f"There is no row for the stock export. {error}")
-        return field
-    return [*field, Contender(f"Stock {precision.upper()}, {name}", "engine", path, device, precision)]
+    plan = contender("TensorRT", "engine", partial(_plan, graph, device))
+    return [
+        plan,
+        replace(plan, name=f"{plan.name} in Polygraphy", kind="polygraphy"),
+        contender("ONNX Runtime", "engine", partial(_for_cuda_provider, graph)),
+    ]
+
+
+# Each of these looks for its runtime first, as the export takes a while.
+
+
+def _for_openvino(graph: Callable[[], Path]) -> Path:
+    if not find_spec("openvino"):
+        raise BackendError("OpenVINO is not installed. To compare with it: pip install --no-deps openvino")
+    return graph()
+
+
+def _for_cuda_provider(graph: Callable[[], Path]) -> Path:
+    if "CUDAExecutionProvider" not in require("onnxruntime").get_available_providers():
+        raise BackendError("This ONNX Runtime has no CUDA support. Uninstall onnxruntime and install the gpu extra.")
+    return graph()
+
+
+def _plan(graph: Callable[[], Path], device: str) -> Path:
+    builder, source = find_builder(device=device), graph()
+    path = source.with_suffix(".plan")
+    path.write_bytes(build_plan(builder, source.read_bytes(), read_spec(source)).content)
+    return path

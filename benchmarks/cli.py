@@ -46,8 +46,11 @@ def bench_main(
         print_speed(result)
         if draft:
             write_json(draft, result)
-    if failed := [row["name"] for row in result["rows"] if row["parity"] is False]:
-        raise AccuracyError(f"{', '.join(failed)} is too far from PyTorch. Export or build it again.")
+    advice = "Export or build it again."
+    if failed := [row for row in result["rows"] if row["parity"] is False]:
+        raise AccuracyError(
+            " ".join(f"{row['name']} is too far from PyTorch. {row.get('second_opinion', advice)}" for row in failed)
+        )
 
 
 @command

@@ -11,7 +11,10 @@ from runtime.backends import gpu_index
 from runtime.backends.cpu import usable_cores
 from runtime.cuda.driver import Device, call
 
-_PACKAGES = "mam-vsod torch onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-rtx numpy av opencv-python-headless"
+_PACKAGES = (
+    "mam-vsod torch triton onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-cu12 tensorrt-cu13 tensorrt-rtx "
+    "polygraphy cuda-bindings cuda-core numpy av opencv-python-headless"
+)
 
 
 def describe_machine(device: str = "cpu") -> dict[str, Any]:

@@ -26,19 +26,33 @@ class Latency:
         return Latency(*(1000 * float(value) for value in np.percentile(samples, [50, 99])))
 
 
-def take_turns(runners: Sequence[Runner], runs: int) -> list[tuple[Latency, Latency | None]]:
-    """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions."""
+Timing = tuple[Latency, Latency | None]
+
+
+def take_turns(runners: Sequence[Runner], runs: int) -> list[Timing | Exception]:
+    """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions.
+
+    A runner that fails drops out, and its result is its error.
+    """
     samples: list[tuple[list[float], list[float]]] = [([], []) for _ in runners]
-    warm_up = 5 if any(runner.compute for runner in runners) else 2  # ONNX Runtime plans its memory on run two.
+    errors: dict[int, Exception] = {}
+    on_gpu = any(runner.compute for runner in runners)
+    warm_up = 5 if on_gpu else 2  # ONNX Runtime plans its memory on run two.
     for _ in range(warm_up + runs):
-        for runner, (host, compute) in zip(runners, samples, strict=True):
-            if runner.compute:
-                compute.append(runner.compute())
-            else:
-                time.sleep(0.05)  # The last runner's threads spin for a while.
-            host.append(seconds(runner.timed))
+        for index, (runner, (host, compute)) in enumerate(zip(runners, samples, strict=True)):
+            if index in errors:
+                continue
+            try:
+                if runner.compute:
+                    compute.append(runner.compute())
+                elif not on_gpu:
+                    time.sleep(0.05)  # The last runner's threads spin for a while.
+                host.append(seconds(runner.timed))
+            except Exception as error:  # torch.compile, for one, fails only when it is first called.
+                errors[index] = error
     return [
-        (Latency.of(host[warm_up:]), Latency.of(compute[warm_up:]) if compute else None) for host, compute in samples
+        errors.get(index) or (Latency.of(host[warm_up:]), Latency.of(compute[warm_up:]) if compute else None)
+        for index, (host, compute) in enumerate(samples)
     ]
 
 

@@ -4,26 +4,26 @@ import json
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from export import parity, probes
-from export.job import reference_maps
+from export import probes
 from mamnet import checkpoint, pretrained
-from mamnet.network import MMN
+from mamnet.base import Network
 from runtime import Engine, InputError
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 
 from .baselines import baselines
-from .contenders import Contender
+from .contenders import Contender, Runner, cause_of
 from .machine import describe_machine, peak_tmacs
 from .macs import deployed_gmacs, reference_gmacs
-from .measure import peak_megabytes, take_turns
+from .measure import Timing, peak_megabytes, take_turns
+from .results_check import ResultsCheck
 
 FORMAT = 1
 PUBLISHED = {
@@ -47,7 +47,7 @@ def benchmark(
     say: Callable[[str], None] = lambda message: None,
     backbone_file: Path | None = None,
 ) -> dict[str, Any]:
-    """The content of `mam-bench --json`. Latency, memory and error are those of a single clip."""
+    """The content of `mam-bench --json`. Latency and memory are those of a single clip."""
     specs = []
     for path in engines:
         with Engine(path, device) as engine:
@@ -68,58 +68,105 @@ def benchmark(
     for contender in [c for c in ours if c.path.suffix == ".pt2" and compiled and device != "cpu"]:
         ours.append(replace(contender, name=f"{contender.name} (Inductor)", kind="inductor"))
         own_specs[ours[-1].name] = own_specs[contender.name]
-    stock_gmacs = reference_gmacs(spec.backbone, spec.size)
-    rows: dict[str, dict[str, Any]] = {}
-
+    table = _Table(ResultsCheck(network, spec.size), own_specs, reference_gmacs(spec.backbone, spec.size))
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save(network, saved := Path(folder, "reference.pth"))
         for batch in sorted({1, *batches}):
             say(f"Preparing the baselines for a batch of {batch}.")
             precisions = {s.precision for s in specs}
-            field = ours + baselines(network, Spec(spec.size, batch), precisions, device, compiled, saved, say)
+            stock_spec = Spec(spec.size, batch, network=spec.network, backbone=spec.backbone)
+            entrants = ours + baselines(network, stock_spec, precisions, device, compiled, saved)
             clips = np.stack([probes.scene(spec.size, seed) for seed in range(batch)])
+            if compiled and device != "cpu":
+                torch.compiler.reset()  # After too many shapes, torch.compile would quietly run eagerly.
             say(f"Timing {runs} runs each.")
-            with ExitStack() as stack:
-                runners = [stack.enter_context(contender.open(clips)) for contender in field]
-                times = take_turns(runners, runs)
-                reference = reference_maps(network, clips, motion=False) if batch == 1 else None
-                for contender, runner, (host, compute) in zip(field, runners, times, strict=True):
-                    if reference:
-                        own = own_specs.get(contender.name)
-                        error = parity.compare({"saliency": runner.maps()}, reference)
-                        rows[contender.name] = {
-                            "name": contender.name, "ours": contender.ours, "library": runner.library,
-                            "precision": contender.precision, "gmacs": deployed_gmacs(own) if own else stock_gmacs,
-                            "host_to_host": asdict(host), "compute": compute and asdict(compute), "fps": {},
-                            "error": asdict(error), "parity": error.within(own) if own else None,
-                            "peak_memory_mb": None,
-                        }  # fmt: skip
-                    rows[contender.name]["fps"][str(batch)] = 1000 * batch * CLIP_FRAMES / host.median_ms
+            table.time(entrants, clips, runs)
             if batch == 1 and memory:
                 say("Measuring memory.")
-                for contender in field:
-                    rows[contender.name]["peak_memory_mb"] = peak_megabytes(contender, clips)
+                table.measure_memory(entrants, clips, say)
     return {
         "mam_vsod_benchmark": FORMAT,
         **describe_machine(device),
         "device": device,
+        "network": spec.network,
         "backbone": spec.backbone,
         "size": spec.size,
         "runs": runs,
-        "peak_tmacs": peak_tmacs(device) if device != "cpu" and torch.cuda.is_available() else None,
-        "rows": list(rows.values()),
+        "peak_tmacs": _peak(device),
+        "rows": list(table.rows.values()),
+        "not_run": table.not_run,
         "published": PUBLISHED,
     }
 
 
-def _network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> MMN:
-    """From `ckpt`, or else from the checkpoint that the export's report names, or else the starter."""
+@dataclass
+class _Table:
+    """The rows so far. A baseline that fails costs only its own figures."""
+
+    check: ResultsCheck
+    own_specs: dict[str, Spec]
+    stock_gmacs: float
+    rows: dict[str, dict[str, Any]] = field(default_factory=dict)
+    not_run: list[dict[str, Any]] = field(default_factory=list)
+
+    def time(self, entrants: list[Contender], clips: np.ndarray, runs: int) -> None:
+        """A single clip comes first, and makes the rows. Larger batches add their FPS."""
+        batch, runners = len(clips), {}
+        with ExitStack() as stack:
+            for contender in (c for c in entrants if batch == 1 or c.name in self.rows):
+                try:
+                    runners[contender] = stack.enter_context(contender.open(clips))
+                except Exception as error:  # The libraries' errors share no base class.
+                    self._failed(contender, batch, error)
+            timings = take_turns(list(runners.values()), runs)
+            for (contender, runner), timing in zip(runners.items(), timings, strict=True):
+                if isinstance(timing, Exception):
+                    self._failed(contender, batch, timing)
+                    continue
+                if batch == 1:
+                    self.rows[contender.name] = self._row(contender, runner, timing)
+                self.rows[contender.name]["fps"][str(batch)] = 1000 * batch * CLIP_FRAMES / timing[0].median_ms
+
+    def _row(self, contender: Contender, runner: Runner, timing: Timing) -> dict[str, Any]:
+        own, (host, compute) = self.own_specs.get(contender.name), timing
+        return {
+            "name": contender.name, "ours": contender.ours, "library": runner.library,
+            "precision": contender.precision, "gmacs": deployed_gmacs(own) if own else self.stock_gmacs,
+            "host_to_host": asdict(host), "compute": compute and asdict(compute), "fps": {},
+            **self.check.fields(contender, runner), "peak_memory_mb": None,
+        }  # fmt: skip
+
+    def _failed(self, contender: Contender, batch: int, error: Exception) -> None:
+        if contender.required:
+            raise error
+        self.not_run.append({"name": contender.name, "batch": batch, "cause": cause_of(error)})
+
+    def measure_memory(self, entrants: list[Contender], clips: np.ndarray, say: Callable[[str], None]) -> None:
+        for contender in (c for c in entrants if c.name in self.rows):
+            try:
+                self.rows[contender.name]["peak_memory_mb"] = peak_megabytes(contender, clips)
+            except Exception as error:
+                say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
+
+
+def _peak(device: str) -> float | None:
+    """None where PyTorch cannot measure it. Its rows then say why."""
+    if device != "cpu" and torch.cuda.is_available():
+        with suppress(RuntimeError):
+            return peak_tmacs(device)
+    return None
+
+
+def _network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> Network:
+    """From `ckpt`, or else from the checkpoint that the export's report names, or else the shipped weights."""
     if ckpt is None:
         with suppress(OSError, ValueError, KeyError, TypeError):
             ckpt = engine.parent / json.loads(engine.with_name("model.json").read_bytes())["checkpoint"]
-        if (ckpt and not ckpt.is_file()) or (ckpt is None and spec.backbone != "resnet50"):
+        shipped = pretrained.LITE if spec.network == "lite" else pretrained.STARTER
+        if (ckpt and not ckpt.is_file()) or (ckpt is None and spec.network != "lite" and spec.backbone != "resnet50"):
             raise InputError(f"The checkpoint that {engine} was made from is not at hand. Give it as --ckpt.")
+        ckpt = ckpt or shipped
     network = pretrained.load_network(ckpt, backbone_file)
     if not checkpoint.digest(checkpoint.state_of(network)).startswith(spec.weights):
-        raise InputError(f"{engine} was not made from {ckpt or 'the starter weights'}. Give its checkpoint as --ckpt.")
+        raise InputError(f"{engine} was not made from {ckpt}. Give its checkpoint as --ckpt.")
     return network

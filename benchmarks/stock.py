@@ -11,13 +11,13 @@ from calibration.observe import peaks
 from export import probes
 from export.half import to_half, unsafe_nodes
 from export.tracing import describe, quiet, to_onnx
-from mamnet.network import MMN
+from mamnet.base import Network
 from runtime.spec import Spec
 
 from .reference import Reference
 
 
-def export_stock(network: MMN, spec: Spec, precisions: set[str], folder: Path) -> dict[str, Path]:
+def export_stock(network: Network, spec: Spec, precisions: set[str], folder: Path) -> dict[str, Path]:
     """A file for each precision, at the fixed batch size `spec.max_batch`, which suits every runtime best."""
     fp32 = to_onnx(Reference(network), spec.inputs, list(spec.outputs), free_batch=False)
     clips = np.stack([probes.scene(spec.size, seed) for seed in range(spec.max_batch)])

@@ -1,5 +1,6 @@
 """Results as tables."""
 
+import textwrap
 from typing import Any
 
 from runtime.command import print_table
@@ -9,7 +10,7 @@ def print_speed(result: dict[str, Any]) -> None:
     """The paper's Table III, for this machine."""
     rows, hardware, paper = result["rows"], result["hardware"], result["published"]
     on_gpu, batches = result["device"] != "cpu", list(rows[0]["fps"])
-    best = min(row["host_to_host"]["median_ms"] for row in rows if not row["ours"] and row["precision"] != "int8")
+    stock = [row["host_to_host"]["median_ms"] for row in rows if not row["ours"] and row["precision"] != "int8"]
 
     def latency(figures: dict[str, float] | None) -> str:
         return f"{figures['median_ms']:.4g} / {figures['p99_ms']:.4g}" if figures else ""
@@ -20,13 +21,18 @@ def print_speed(result: dict[str, Any]) -> None:
             f"{row['gmacs']:.1f}",
             *([latency(row["compute"])] if on_gpu else []),
             latency(row["host_to_host"]),
-            f"{best / row['host_to_host']['median_ms']:.2f}",
-            *(f"{row['fps'][batch]:.1f}" for batch in batches),
+            f"{min(stock) / row['host_to_host']['median_ms']:.2f}" if stock else "",
+            *(f"{row['fps'][batch]:.1f}" if batch in row["fps"] else "" for batch in batches),
             f"{row['peak_memory_mb']:.0f}" if row["peak_memory_mb"] is not None else "",
             f"{row['error']['mean']:.1e} / {row['error']['max']:.1e}" + (" FAILED" if row["parity"] is False else ""),
         ]
         for row in rows
     ]
+    for failure in result.get("not_run", ()):
+        when = f" at batch {failure['batch']}" if failure["batch"] > 1 else ""
+        cells.append(
+            [f"{failure['name']}\n" + textwrap.indent(textwrap.fill(f"Not run{when}: {failure['cause']}", 50), "  ")]
+        )
     header = [
         "",
         "GMAC",
@@ -43,7 +49,8 @@ def print_speed(result: dict[str, Any]) -> None:
         header,
         [*cells, published],
     )
-    print("Speed-up is over the fastest floating-point baseline. Error is against PyTorch FP32, on a synthetic clip.")
+    print("Speed-up is over the fastest floating-point baseline that ran.")
+    print("Error is against PyTorch FP32, on a synthetic clip.")
     print(
         f"Published: {paper['backbone']} at {paper['size']}, on an {paper['hardware']}, "
         f"and {paper['batched_fps']} FPS batched."

@@ -1,16 +1,32 @@
 import json
 import shutil
+from contextlib import nullcontext
+from dataclasses import replace
 
+import numpy as np
 import onnx
 import pytest
 import torch
 from onnx import numpy_helper
 
+from benchmarks import contenders, speed
+from benchmarks.baselines import baselines
 from benchmarks.cli import bench_main
-from benchmarks.contenders import Runner
+from benchmarks.contenders import Contender, Runner
 from benchmarks.measure import take_turns
+from benchmarks.results_check import ResultsCheck
+from benchmarks.tables import print_speed
+from export.build import build
+from export.polygraphy_setup import import_polygraphy
+from export.second_opinion import Opinion
+from mamnet import checkpoint
+from runtime import BackendError, Engine
+from runtime.cuda.driver import has_gpu
+from runtime.spec import Spec
 
-from .helpers import fails, invoke, seeded_state
+from .helpers import fails, invoke, noise, seeded_state
+
+without_gpu = pytest.mark.skipif(has_gpu(), reason="is about machines without a GPU")
 
 
 def test_the_table_and_its_record(exported, tmp_path):
@@ -59,3 +75,98 @@ def test_contenders_take_turns_after_a_warm_up():
     ]
     assert [compute.median_ms for _, compute in take_turns(runners, 2)] == [2000, 2000]
     assert "".join(order) == "ab" * 7
+
+
+def test_a_baseline_that_fails_is_a_row_that_says_why(exported, monkeypatch, capsys):
+    def compiled_lazily(network, **_):
+        def call(clips):
+            raise RuntimeError("no C compiler\nand a long trace")
+
+        return call
+
+    def field(network, spec, precisions, device, compiled, ckpt):
+        eager = Contender("PyTorch FP32", "eager", ckpt, device)
+        return [
+            replace(eager, failure="The GPU is full." if spec.max_batch > 1 else ""),
+            replace(eager, name="torch.compile", kind="compiled"),
+            replace(eager, name="PyTorch on CUDA", device="cuda:0"),
+        ]
+
+    monkeypatch.setattr(speed, "baselines", field)
+    monkeypatch.setattr(torch, "compile", compiled_lazily)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    result = speed.benchmark([exported(size=32) / "model.onnx"], batches=[2], runs=1, device="cpu", memory=False)
+    assert [list(row["fps"]) for row in result["rows"]] == [["1", "2"], ["1"]]
+    causes = {(failure["name"], failure["batch"]): failure["cause"] for failure in result["not_run"]}
+    assert "CPU-only build" in causes.pop(("PyTorch on CUDA", 1))
+    assert causes == {("torch.compile", 1): "RuntimeError: no C compiler.", ("PyTorch FP32", 2): "The GPU is full."}
+
+    print_speed(result)
+    table = capsys.readouterr().out
+    assert "Not run: RuntimeError: no C compiler." in table
+    assert "Not run at batch 2: The GPU is full." in table
+    print_speed(result | {"rows": result["rows"][:1]})  # With no baseline at all.
+    assert "model.onnx" in capsys.readouterr().out
+
+
+def test_nothing_stands_in_for_a_tensorrt_that_cannot_build(small_ckpt, tmp_path, monkeypatch):
+    def no_builder(device):
+        raise BackendError(f"No builder on {device}.")
+
+    monkeypatch.setattr("benchmarks.baselines.find_builder", no_builder)
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr("benchmarks.stock.export_stock", lambda *_: {"fp16": tmp_path / "stock.onnx"})
+    *_, plan, polygraphy, onnxruntime = baselines(None, Spec(32), {"fp16"}, "cuda:1", True, small_ckpt)
+    assert [(contender.name, contender.failure) for contender in (plan, polygraphy, onnxruntime)] == [
+        ("Stock FP16, TensorRT", "No builder on cuda:1."),
+        ("Stock FP16, TensorRT in Polygraphy", "No builder on cuda:1."),
+        ("Stock FP16, ONNX Runtime", ""),
+    ]
+
+
+def test_pytorch_fp32_is_not_tf32(small_ckpt, monkeypatch):
+    cudnn, seen = torch.backends.cudnn, []
+    network = torch.nn.Identity()
+    network.register_forward_hook(lambda *_: seen.append((cudnn.allow_tf32, cudnn.benchmark)))
+    monkeypatch.setattr(checkpoint, "load", lambda path: network)
+    with Contender("PyTorch FP32", "eager", small_ckpt, "cpu").open(noise(1, 4, 32, 32)) as runner:
+        runner.timed()
+    assert seen == [(False, True)]
+    assert (cudnn.allow_tf32, cudnn.benchmark) == (True, False)
+
+
+@without_gpu
+def test_the_polygraphy_row(toy, tmp_path, monkeypatch):
+    """Its TrtRunner gets as far as the driver. Then its runner for ONNX, which has the same interface, goes on."""
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setattr("os.environ", dict(contenders.os.environ))
+    monkeypatch.setattr(contenders, "Device", lambda index: nullcontext())
+    contender = Contender("Stock", "polygraphy", build(toy, tmp_path / "stock.plan").path, "cuda:0")
+    clips = noise(1, 4, 64, 64)
+    with pytest.raises(BackendError, match=r"(?i)Polygraphy cannot run the plan \(.*cuda"), contender.open(clips):
+        pass
+
+    import_polygraphy(rtx=True)
+    from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+
+    monkeypatch.setattr("polygraphy.backend.trt.TrtRunner", lambda _: OnnxrtRunner(SessionFromOnnx(str(toy))))
+    with contender.open(clips) as runner, Engine(toy, "cpu") as engine:
+        assert "Polygraphy" in runner.library
+        np.testing.assert_allclose(runner.maps(), engine(clips), atol=1e-6)
+
+
+def test_a_plan_that_is_wrong_only_in_a_batch_fails_and_gets_a_second_opinion(
+    exported, small_ckpt, tmp_path, monkeypatch
+):
+    class WrongInBatches(Engine):
+        def __call__(self, clips):
+            return super().__call__(clips)[::-1]
+
+    def ask(plan, onnx, spec, device, case, folder):
+        return Opinion(False, f"{len(case.inputs['clips'])} clips in {folder.name}")
+
+    monkeypatch.setattr("benchmarks.results_check.ask_polygraphy", ask)
+    contender = Contender("ours", "engine", tmp_path / "model.plan", "cuda:0", ours=True)
+    with WrongInBatches(exported(motion=True, max_batch=2) / "model.onnx", "cpu") as engine:
+        fields = ResultsCheck(checkpoint.load(small_ckpt), 64).fields(contender, Runner("", None, None, engine=engine))
+    assert (fields["parity"], fields["second_opinion"]) == (False, "2 clips in model.failed")
