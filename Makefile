@@ -1,10 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# On a machine with an NVIDIA GPU: make test EXTRAS=gpu,rtx,export,eval,train,ray,dev
+# On a machine with an NVIDIA GPU: make test EXTRAS=gpu,export,eval,train,ray,dev
 EXTRAS ?= cpu,rtx,export,eval,train,ray,dev
 
-.PHONY: demo test lint
+# make gpu installs each of these words as a step. TensorRT is one of its own, as it comes from NVIDIA's index.
+GPU_EXTRAS ?= gpu,export,dev tensorrt
+
+# JetPack 6's, the last of 10, and one of 11.
+TENSORRT_VERSIONS := 10.3.0 10.16.1.11 11.4.0.106
+
+.PHONY: demo test lint gpu bindings
 
 demo: .venv/installed
 	$(BIN)/mam-export --fp16 --out demo
@@ -19,6 +25,17 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It has an environment of its own, since ONNX Runtime's builds for CPUs and GPUs overwrite each other.
+gpu:
+	$(PYTHON) -m venv .venv/gpu
+	.venv/gpu/bin/python -m tools.gpu_suite --install $(GPU_EXTRAS) $(if $(FRAMES),--frames "$(FRAMES)") $(GPU_OPTIONS)
+
+# TensorRT's Python bindings without its libraries, for tests/test_tensorrt_names.py.
+bindings: $(TENSORRT_VERSIONS:%=.venv/tensorrt-bindings/%)
+
+.venv/tensorrt-bindings/%: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --only-binary :all: --target $@ tensorrt-cu12-bindings==$*
 
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv

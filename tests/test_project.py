@@ -33,7 +33,7 @@ def run(*command, **options):
 def readme_run(once):
     """A folder in which the README's `mam-` commands and its Python have run, on the starter weights."""
     try:
-        pretrained.load_network(None)
+        pretrained.load_network(pretrained.STARTER)
     except InputError as error:
         if "Cannot download" not in str(error):
             raise
@@ -81,13 +81,15 @@ def test_the_starter_is_small_and_has_both_heads():
 def test_the_starter_refuses_another_backbone(tmp_path):
     torch.save(seeded_state("resnet18"), tmp_path / "other.pth")
     with pytest.raises(InputError, match="not the ResNet-50"):
-        pretrained.load_network(None, tmp_path / "other.pth")
+        pretrained.load_network(pretrained.STARTER, tmp_path / "other.pth")
 
 
 def test_offline_the_error_says_how_to_supply_the_backbone(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
-    result = python("from export.cli import export_main; export_main()", "--backend", "onnx", cwd=tmp_path)
+    result = python(
+        "from export.cli import export_main; export_main()", "--ckpt", "starter", "--backend", "onnx", cwd=tmp_path
+    )
     assert result.returncode == 1
     assert re.search(r"Fetch https://huggingface.co/\S+ elsewhere, and give it as --backbone-file.\n$", result.stderr)
 

@@ -1,9 +1,9 @@
-"""Check and time everything that needs a GPU, in one go. A step that fails is logged, and the rest go on.
+"""Check and time everything that needs a GPU, and leave one JSON file. It goes on past a step that fails.
 
-Usage, in the project's folder: python -m tools.gpu_suite --out results [--steps tests bench ...]
+Usage, in the project's folder: python -m tools.gpu_suite [--frames FOLDER] [--steps tests torch ...]
 
-It needs torch, torchvision, cuda-bindings, cuda-core, psutil and pytest, and no network.
-The tensorrt step also needs TensorRT or TensorRT-RTX, onnx, onnxscript and onnxruntime.
+`make gpu` runs this with --install. Without that it uses what is installed and no network, and skips a step whose
+library is missing. Each step has a process of its own, so a crash or a hang costs only that step.
 """
 
 import argparse
@@ -12,126 +12,93 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from collections import deque
-from contextlib import redirect_stdout
-from functools import cache
-from itertools import cycle, islice
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import cv2
-import numpy as np
-import torch
+from .gpu_subjects import SUBJECTS
 
-from benchmarks.speed import benchmark
-from benchmarks.tables import print_speed
-from export import probes
-from export.options import Options
-from export.pipeline import export_model
-from runtime import Engine
-from runtime.backends.pytorch import _load
-from runtime.backends.pytorch.fusion import fuse_convolutions
-from runtime.files import write_json
-from tests.golden import seeded
+FORMAT = 1
+ROOT = Path(__file__).parents[1]
+LOG_CHARACTERS = 30_000
+
+# The functions of gpu_steps.py, the most telling first.
+STEPS = ("machine", "frames", "tensorrt", "torch", "tests", "int8", "rtx", "onnx", "stream", "profile", "compiled")
+WITHOUT_SUBJECT = ("machine", "tests")
 
 
-@cache
-def export(name: str, **options: object) -> Path:
-    """ResNet-101 with seeded weights. They say nothing about accuracy, so the gate is open."""
-    if options.get("int8") or options.get("share_deep"):
-        options |= {"calib": [work / "footage"], "tolerance": 1}
-    settings = {"fp16": True, "max_batch": max(args.batch), "size": args.size, "backend": "torch"} | options
-    return export_model(Options(work / "seeded.pth", work / name, **settings), print).files[-1].path
-
-
-def record(name: str, engines: list[Path], compiled: bool) -> None:
-    result = benchmark(engines, None, args.batch, args.runs, args.device, compiled, memory=not compiled, say=print)
-    print_speed(result)
-    write_json(args.out / f"{name}.json", result)
-
-
-def tests() -> None:
-    command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-k", "not tensorrt", "--tb=short"]
-    subprocess.run(command, stdout=sys.stdout, check=True)
-
-
-def bench() -> None:
-    """Without torch.compile, so that there is a result within a minute or two."""
-    record("bench", [export("exact"), export("shared", share_deep=4)], compiled=False)
-
-
-def compiled() -> None:
-    """With the strongest baseline, and our own network under Inductor beside cuDNN."""
-    record("compiled", [export("exact")], compiled=True)
-
-
-def profile() -> None:
-    module = fuse_convolutions(_load(export("exact")).to(args.device))
-    module = module.float() if args.device == "cpu" else module
-    for batch in (1, max(args.batch)):
-        clips = torch.from_numpy(np.stack([probes.scene(args.size)] * batch)).to(args.device)
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            module(clips)
-            with torch.profiler.profile(record_shapes=True) as profiler:
-                module(clips)
-        print(profiler.key_averages(group_by_input_shape=True).table("self_device_time_total", row_limit=40))
-
-
-def stream() -> None:
-    """At the network's own size the resizes cost nothing, so the gap to 1080p is theirs."""
-    rates = {}
-    with Engine(export("exact"), args.device) as engine:
-        for size in ((args.size, args.size), (1920, 1080)):
-            maps = engine.stream(cycle(cv2.resize(frame, size) for frame in probes.scene(args.size)))
-            step = 4 * engine.spec.max_batch
-            deque(islice(maps, 2 * step), 0)
-            start = time.perf_counter()
-            deque(islice(maps, 10 * step), 0)
-            rates["{}x{}".format(*size)] = 10 * step / (time.perf_counter() - start)
-    write_json(args.out / "stream.json", {"fps": rates})
-
-
-def tensorrt() -> None:
-    """A plan for the default target, and failing that one built in place."""
-    try:
-        targets, plan = (), export("plan", backend="tensorrt")
-    except Exception:
-        traceback.print_exc(file=sys.stdout)
-        targets, plan = ("current",), export("plan", backend="tensorrt", targets=("current",))
-    record("tensorrt", [plan, export("int8", backend="tensorrt", int8=True, targets=targets)], compiled=False)
-    command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-k", "tensorrt", "--tb=short"]
-    subprocess.run(command, stdout=sys.stdout, check=True)
-
-
-STEPS = {step.__name__: step for step in (tests, bench, profile, stream, compiled, tensorrt)}
-
-if __name__ == "__main__":
+def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-report.json"), help="the JSON file")
+    parser.add_argument("--install", nargs="+", default=[], metavar="EXTRAS", help="each is a step of pip install")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--frames", type=Path, help="a folder of real frames, or of such folders")
+    parser.add_argument("--tests", default="", metavar="EXPRESSION", help="which GPU tests to run, as pytest's -k")
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--runs", type=int)
     parser.add_argument("--size", type=int, default=288)
-    parser.add_argument("--device", default="cuda", help="cpu tries the script itself out")
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    failures = {}
+    parser.add_argument("--device", default="cuda", help="cuda:N, or cpu to try the script itself out")
+    parser.add_argument("--step-minutes", type=float, default=45, help="the time limit of each step")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="the time limit of all steps together")
+    settings = parser.parse_args(arguments)
+    if settings.frames and not settings.frames.is_dir():
+        parser.error(f"--frames {settings.frames} is not a folder.")
+    if settings.out.suffix != ".json":
+        parser.error(f"--out is {settings.out}. Give a name that ends in .json.")
+    return settings
+
+
+def commands(settings: argparse.Namespace, work: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each step's name, and the arguments of the Python that runs it."""
+    for extras in settings.install:
+        yield f"install {extras}", ["-m", "pip", "install", "--quiet", "--editable", f".[{extras}]"]
+    shared = {name: getattr(settings, name) for name in ("tests", "batch", "runs", "size", "device")}
+    shared |= {"work": str(work), "frames": settings.frames and str(settings.frames.resolve())}
+    for step in settings.steps:
+        for subject in [""] if step in WITHOUT_SUBJECT else settings.subjects:
+            order = json.dumps(shared | {"subject": subject})
+            yield f"{step} {subject}".strip(), ["-u", "-X", "faulthandler", "-m", "tools.gpu_steps", step, order]
+
+
+def run_step(arguments: list[str], work: Path, seconds: float) -> dict[str, Any]:
+    """`status` is ok, skipped or failed. A step reports through result.json, and may not get that far."""
+    if seconds <= 0:
+        return {"status": "skipped", "cause": "The time ran out."}
+    result, log, started = work / "result.json", work / "log.txt", time.monotonic()
+    result.unlink(missing_ok=True)
+    with log.open("wb") as file:
+        try:
+            command = [sys.executable, *arguments]
+            status = subprocess.run(command, stdout=file, stderr=file, cwd=ROOT, timeout=seconds).returncode
+            failure = f"It ended with exit status {status}." if status else ""
+        except subprocess.TimeoutExpired:
+            failure = f"It was stopped after {seconds:.0f} seconds."
+    outcome = json.loads(result.read_bytes()) if result.exists() else {"status": "ok"}
+    if failure and outcome["status"] != "failed":
+        outcome |= {"status": "failed", "cause": failure}
+    text = log.read_text(encoding="utf-8", errors="replace")
+    return outcome | {"seconds": round(time.monotonic() - started), "log": text[-LOG_CHARACTERS:].splitlines()}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    settings = parse_arguments(arguments)
+    deadline = time.monotonic() + 60 * settings.minutes
+    steps: dict[str, dict[str, Any]] = {}
+    settings.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        work = Path(folder)
-        torch.save({key: torch.from_numpy(value) for key, value in seeded.weights(1).items()}, work / "seeded.pth")
-        for seed in range(4):
-            (work / "footage" / str(seed)).mkdir(parents=True)
-            for t, frame in enumerate(probes.scene(args.size, seed)):
-                cv2.imwrite(str(work / "footage" / str(seed) / f"{t}.png"), frame)
-        for name in args.steps:
-            started = time.perf_counter()
-            with (args.out / f"{name}.log").open("w", buffering=1) as log, redirect_stdout(log):
-                try:
-                    STEPS[name]()
-                except Exception as error:
-                    traceback.print_exc(file=log)
-                    failures[name] = str(error)
-            print(
-                f"{name}: {json.dumps(failures.get(name, 'ok'))} in {time.perf_counter() - started:.0f} s", flush=True
-            )
-    sys.exit(bool(failures))
+        for name, command in commands(settings, Path(folder)):
+            print(f"{name}: ", end="", flush=True)
+            seconds = min(60 * settings.step_minutes, deadline - time.monotonic())
+            steps[name] = step = run_step(command, Path(folder), seconds)
+            print(f"{step['status']} after {step.get('seconds', 0)} s. {step.get('cause', '')}", flush=True)
+            # After every step, so that a run which is cut short leaves what it has.
+            draft = settings.out.with_suffix(".json.part")
+            draft.write_text(json.dumps({"mam_vsod_gpu": FORMAT, "steps": steps}, indent=1) + "\n", encoding="utf-8")
+            draft.replace(settings.out)
+    print(f"Wrote {settings.out}. It holds every step's figures and log, and is the one file to send back.")
+    return any(step["status"] == "failed" for step in steps.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
