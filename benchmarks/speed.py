@@ -68,7 +68,7 @@ def benchmark(
     for contender in [c for c in ours if c.path.suffix == ".pt2" and compiled and device != "cpu"]:
         ours.append(replace(contender, name=f"{contender.name} (Inductor)", kind="inductor"))
         own_specs[ours[-1].name] = own_specs[contender.name]
-    table = _Table(ResultsCheck(network, spec.size), own_specs, reference_gmacs(spec.backbone, spec.size))
+    table = _Table(ResultsCheck(network, spec.size), own_specs, reference_gmacs(spec))
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save(network, saved := Path(folder, "reference.pth"))
         for batch in sorted({1, *batches}):

@@ -28,6 +28,7 @@ def test_it_goes_on_past_a_crash_and_a_hang_and_leaves_one_file(tmp_path, monkey
     (report,) = tmp_path.iterdir()
     crash, hang, fine = json.loads(report.read_text())["steps"].values()
     assert (crash["status"], crash["log"], hang["status"], fine["status"]) == ("failed", ["last words"], "failed", "ok")
+    assert crash["cause"] == "It ended with exit status 139. Its last line: last words"
     assert "stopped after" in hang["cause"]
 
 
@@ -48,7 +49,7 @@ def test_make_gpu_installs_and_runs_every_step(tmp_path):
     assert (names[:2], set(names[2:]), settings.frames) == (["install"] * 2, set(gpu_steps.STEPS), tmp_path)
 
 
-def test_real_frames_are_held_to_the_limit_on_each_back_end(exported, small_ckpt, golden_ckpt, tmp_path):
+def test_real_frames_are_held_to_the_limit_on_each_back_end(exported, small_ckpt, tmp_path, monkeypatch):
     for t in range(5):
         for name, picture in zip(("Imgs/{}.jpg", "masks/{}.png"), ball(t), strict=True):
             write_image(tmp_path / "video" / name.format(t), picture)
@@ -70,6 +71,6 @@ def test_real_frames_are_held_to_the_limit_on_each_back_end(exported, small_ckpt
     assert run.results["onnx"]["worst_mean_error"] < 1e-5
     assert run.results["tensorrt"] == {"skipped": "It needs a GPU."}
 
-    Run.checkpoint = golden_ckpt(1)
+    monkeypatch.setattr(gpu_steps, "reference_maps", lambda *_, **__: {"saliency": np.zeros((1, 4, 32, 32))})
     with pytest.raises(AccuracyError, match="on onnx, torch"):
         gpu_steps.frames(run)

@@ -80,7 +80,7 @@ def test_the_starter_is_small_and_has_both_heads():
 
 def test_the_starter_refuses_another_backbone(tmp_path):
     torch.save(seeded_state("resnet18"), tmp_path / "other.pth")
-    with pytest.raises(InputError, match="not the ResNet-50"):
+    with pytest.raises(InputError, match=r"is not the encoder.*resnet50"):
         pretrained.load_network(pretrained.STARTER, tmp_path / "other.pth")
 
 

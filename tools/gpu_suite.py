@@ -75,10 +75,10 @@ def run_step(arguments: list[str], work: Path, seconds: float) -> dict[str, Any]
         except subprocess.TimeoutExpired:
             failure = f"It was stopped after {seconds:.0f} seconds."
     outcome = json.loads(result.read_bytes()) if result.exists() else {"status": "ok"}
+    lines = log.read_text(encoding="utf-8", errors="replace")[-LOG_CHARACTERS:].rstrip().splitlines()
     if failure and outcome["status"] != "failed":
-        outcome |= {"status": "failed", "cause": failure}
-    text = log.read_text(encoding="utf-8", errors="replace")
-    return outcome | {"seconds": round(time.monotonic() - started), "log": text[-LOG_CHARACTERS:].splitlines()}
+        outcome |= {"status": "failed", "cause": failure + (f" Its last line: {lines[-1][:300]}" if lines else "")}
+    return outcome | {"seconds": round(time.monotonic() - started), "log": lines}
 
 
 def main(arguments: list[str] | None = None) -> int:
