@@ -55,8 +55,9 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device != "cpu" and gpu_index(device) >= torch.cuda.device_count():
         raise InputError(f"PyTorch cannot use {device} here. Give --device cpu.")
-    network = Reference(load_network(ckpt, backbone_file)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Engine(eager_runner(network, Spec(size), device))
+    network = load_network(ckpt, backbone_file)
+    module = Reference(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Engine(eager_runner(module, Spec(size, network=network.name), device))
 
 
 def evaluate(

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from export.deploy import deploy
-from mamnet.network import MMN
+from mamnet.networks import untrained
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 
@@ -17,11 +17,12 @@ def _count(module: nn.Module, spec: Spec) -> float:
     return counter.get_total_flops() / 2e9 * (CLIP_FRAMES if spec.stream else 1)
 
 
-def reference_gmacs(backbone: str, size: int) -> float:
-    """For a clip, as the authors run it."""
-    return _count(MMN(backbone), Spec(size))
+def reference_gmacs(spec: Spec) -> float:
+    """For a clip through the reference network. That of the paper runs as its authors run it."""
+    return _count(untrained(spec.network, spec.backbone), Spec(spec.size))
 
 
 def deployed_gmacs(spec: Spec) -> float:
     """For four frames."""
-    return _count(deploy(MMN(spec.backbone, spec.motion), spec.size, spec.motion, spec.stream, spec.share_deep), spec)
+    network = untrained(spec.network, spec.backbone, spec.motion)
+    return _count(deploy(network, spec.size, spec.motion, spec.stream, spec.share_deep), spec)

@@ -2,17 +2,17 @@
 
 from torch import Tensor, nn
 
-from mamnet.network import MMN
+from mamnet.base import Network
 
 
 class Reference(nn.Module):
     """The reference network with an engine's inputs and outputs."""
 
-    def __init__(self, network: MMN) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
         self.eval()
 
     def forward(self, clips: Tensor) -> tuple[Tensor, Tensor]:
-        maps = self.network(clips.type_as(self.network.saliency_head.out.weight)).float()
+        maps = self.network(clips.type_as(next(self.network.parameters()))).float()
         return maps, maps.mean(-1).flatten(1)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mamnet.datasets import read_mask
+from mamnet.footage import Sample
 from mamnet.metrics import s_measure
 from runtime import AccuracyError, Engine
-
-from .footage import Sample
 
 S_LOSS_LIMIT = 0.005
 DISAGREEMENT_LIMIT = 0.05

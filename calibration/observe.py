@@ -13,12 +13,19 @@ from runtime.spec import Spec
 
 SAMPLE_STEP = 31  # A prime, so that the sample falls on every row, column and channel.
 
-_CONSTANTS = {"planes": [0, 2, 3], "flat": [-1], "start": [0], "end": [2**62], "step": [SAMPLE_STEP]}
+_CONSTANTS = {
+    "all_but_channels4": [0, 2, 3],
+    "all_but_channels3": [0, 1],
+    "flat": [-1],
+    "start": [0],
+    "end": [2**62],
+    "step": [SAMPLE_STEP],
+}
 
 Readings = Mapping[str, Mapping[str, np.ndarray]]
 
 
-def _reduction(kind: str, tensor: str, output: str) -> list[onnx.NodeProto]:
+def _reduction(kind: str, tensor: str, rank: int, output: str) -> list[onnx.NodeProto]:
     if kind == "sample":
         return [
             helper.make_node("Reshape", [tensor, "observe.flat"], [f"{output}.flat"]),
@@ -26,12 +33,9 @@ def _reduction(kind: str, tensor: str, output: str) -> list[onnx.NodeProto]:
                 "Slice", [f"{output}.flat", "observe.start", "observe.end", "observe.start", "observe.step"], [output]
             ),
         ]
-    operator = {"low": "ReduceMin", "high": "ReduceMax", "channel_mean": "ReduceMean", "channel_high": "ReduceMax"}[
-        kind
-    ]
-    return [
-        helper.make_node(operator, [tensor, "observe.planes"] if "channel" in kind else [tensor], [output], keepdims=0)
-    ]
+    if kind == "channel_mean":  # Of images (N, C, h, w) or of tokens (N, count, C).
+        return [helper.make_node("ReduceMean", [tensor, f"observe.all_but_channels{rank}"], [output], keepdims=0)]
+    return [helper.make_node({"low": "ReduceMin", "high": "ReduceMax"}[kind], [tensor], [output], keepdims=0)]
 
 
 def float_tensors(model: onnx.ModelProto) -> list[str]:
@@ -50,10 +54,11 @@ def observe(
 ) -> None:
     """Run the clips, and after each run pass `record` the readings as {kind: {tensor: value}}.
 
-    `wanted` lists the tensors for each kind: low, high, sample, channel_mean or channel_high. They are reduced
+    `wanted` lists the tensors for each kind: low, high, sample or channel_mean. They are reduced
     inside the graph, right where they are made, so that no more of them are alive than in a plain run.
     """
     wanted = {kind: set(tensors) for kind, tensors in wanted.items()}
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.value_info}
     watched = onnx.ModelProto()
     watched.CopyFrom(model)
     graph = watched.graph
@@ -65,7 +70,7 @@ def observe(
         graph.node.append(node)
         for tensor in node.output:
             for kind in (kind for kind, tensors in wanted.items() if tensor in tensors):
-                graph.node.extend(_reduction(kind, tensor, f"{tensor}:{kind}"))
+                graph.node.extend(_reduction(kind, tensor, ranks.get(tensor, 0), f"{tensor}:{kind}"))
                 graph.output.append(helper.make_tensor_value_info(f"{tensor}:{kind}", TensorProto.FLOAT, None))
     session, names = cpu_session(watched.SerializeToString(), as_written=True), [value.name for value in graph.output]
 

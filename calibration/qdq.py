@@ -11,6 +11,9 @@ from onnx import numpy_helper
 from onnxruntime.quantization import QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
 
+from mamnet.base import Anatomy
+
+from .layers import is_layer, layers_of
 from .observe import float_tensors
 
 Ranges = Mapping[str, tuple[float, float]]
@@ -21,30 +24,30 @@ _LEAST_SCALE = 2.0**-20  # FP16, in which TensorRT's graph stores scales, must n
 
 
 class Layout:
-    """Which parts of the FP32 graph can be INT8."""
+    """Which parts of the FP32 graph can be INT8. Its `layers` are convolutions and the products of linear layers."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
+    def __init__(self, model: onnx.ModelProto, anatomy: Anatomy) -> None:
+        self.model, self.anatomy = model, anatomy
         self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self.maker = {name: node for node in model.graph.node for name in node.output}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in model.graph.node:
             for name in node.input:
                 self.readers[name].append(node)
-        # The one-channel gates cost nothing, and their errors would scale whole feature maps.
-        self.convs = [n for n in model.graph.node if n.op_type == "Conv" and self.weights[n.input[1]].dims[0] > 1]
+        self.layers = [node for node in layers_of(model) if not anatomy.matches(anatomy.never_int8, node.name)]
 
-    def residual_adds(self, convs: Collection[onnx.NodeProto]) -> list[tuple[onnx.NodeProto, str]]:
-        """The ResNet's additions that follow one of `convs`, each with its skip input."""
-        mains = [conv for conv in convs if conv.name.startswith("encoder.resnet.") and "downsample" not in conv.name]
-        adds = [(node, conv) for conv in mains for node in self.readers[conv.output[0]] if node.op_type == "Add"]
-        return [(add, next(name for name in add.input if name != conv.output[0])) for add, conv in adds]
+    def residual_adds(self, layers: Collection[onnx.NodeProto]) -> list[tuple[onnx.NodeProto, str]]:
+        """The additions of a skip connection that follow one of `layers`, each with its skip input."""
+        mains = [layer for layer in layers if self.anatomy.matches(self.anatomy.residual, layer.name)]
+        adds = [(node, layer) for layer in mains for node in self.readers[layer.output[0]] if node.op_type == "Add"]
+        return [(add, next(name for name in add.input if name != layer.output[0])) for add, layer in adds]
 
     def relu_after(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         return [reader for reader in self.readers[node.output[0]] if reader.op_type == "Relu"]
 
-    def cpu_nodes(self, convs: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    def cpu_nodes(self, layers: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
         """A CPU keeps tensors in 8 bits between convolutions too, and through the heads' channel mixing."""
+        convs = [layer for layer in layers if layer.op_type == "Conv"]
         nodes = convs + [add for add, _ in self.residual_adds(convs)]
         nodes += [relu for node in nodes for relu in self.relu_after(node)]
         made = {node.output[0] for node in nodes}
@@ -60,32 +63,37 @@ class Layout:
             return None if all(s is None for s in sources) else [node] + [n for s in sources for n in s or ()]
 
         products = [n for n in self.model.graph.node if n.op_type == "MatMul" and n.input[1] in self.weights]
-        products = [product for product in products if movers(product.input[0])]
-        return nodes + products + [mover for node in convs + products for mover in movers(node.input[0]) or ()]
+        products = [product for product in products if not is_layer(product) and movers(product.input[0])]
+        moving = [mover for node in convs + products for mover in movers(node.input[0]) or ()]
+        return nodes + products + moving + [layer for layer in layers if layer.op_type == "MatMul"]
 
     def tensors(self) -> list[str]:
         """Those that need a range."""
-        nodes = self.cpu_nodes(self.convs)
+        nodes = self.cpu_nodes(self.layers)
         touched = {name for node in nodes for name in (*node.input, *node.output)}
         return [name for name in float_tensors(self.model) if name in touched]
 
-    def conv_inputs(self) -> list[str]:
-        return sorted({conv.input[0] for conv in self.convs})
+    def layer_inputs(self) -> list[str]:
+        return sorted({layer.input[0] for layer in self.layers})
 
 
 def for_tensorrt(layout: Layout, ranges: Ranges, means: Means, keep: Collection[str]) -> onnx.ModelProto:
-    """NVIDIA's placement: symmetric int8 on the inputs of convolutions, and on the skip input of each residual add."""
-    convs = [conv for conv in layout.convs if conv.name not in keep]
-    options = {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": ["Conv"]}
-    quantiser = _quantiser(layout, convs, ranges, means, QuantType.QInt8, 127, options)
-    for skip in (skip for add, skip in layout.residual_adds(convs) if add.name not in keep):
+    """NVIDIA's placement: symmetric int8 on the inputs of layers, and on the skip input of each residual add."""
+    layers = [layer for layer in layout.layers if layer.name not in keep]
+    options = {
+        "ActivationSymmetric": True,
+        "QuantizeBias": False,
+        "OpTypesToExcludeOutputQuantization": ["Conv", "MatMul"],
+    }
+    quantiser = _quantiser(layout, layers, ranges, means, QuantType.QInt8, 127, options)
+    for skip in (skip for add, skip in layout.residual_adds(layers) if add.name not in keep):
         quantiser.quantize_activation_tensor(skip)
     return _finish(quantiser)
 
 
 def for_cpu(layout: Layout, ranges: Ranges, means: Means, keep: Collection[str]) -> onnx.ModelProto:
     """uint8 activations, and 7-bit weights: with 8, x86 CPUs without VNNI overflow their 16-bit sums."""
-    nodes = layout.cpu_nodes([conv for conv in layout.convs if conv.name not in keep])
+    nodes = layout.cpu_nodes([layer for layer in layout.layers if layer.name not in keep])
     return _finish(
         _quantiser(
             layout, nodes, ranges, means, QuantType.QUInt8, 63, {"OpTypesToExcludeOutputQuantization": ["MatMul"]}
@@ -105,16 +113,14 @@ def _quantiser(
     model = onnx.ModelProto()
     model.CopyFrom(layout.model)
     chosen, overrides = {node.name for node in nodes}, {}
-    for conv in (node for node in model.graph.node if node.op_type == "Conv" and node.name in chosen):
-        weight = numpy_helper.to_array(layout.weights[conv.input[1]])
-        scales = _half_exact(np.abs(weight).max((1, 2, 3)) / steps)
-        overrides[conv.input[1]] = [{"axis": 0, "scale": scale, "zero_point": np.int8(0)} for scale in scales]
+    for layer in (node for node in layers_of(model) if node.name in chosen):
+        weight = numpy_helper.to_array(layout.weights[layer.input[1]])
+        axis = int(layer.op_type == "MatMul")  # Of the outputs.
+        by_output = weight.T[..., None] if axis else weight.reshape(*weight.shape[:2], -1)
+        scales = _half_exact(np.abs(by_output).max((1, 2)) / steps)
+        overrides[layer.input[1]] = [{"axis": axis, "scale": scale, "zero_point": np.int8(0)} for scale in scales]
         # Rounding the weights shifts each output's mean, most of their harm. The bias takes that shift back.
-        step = scales[:, None, None, None]
-        shift = (weight - (weight / step).round() * step).sum((2, 3)) @ means[conv.input[0]]
-        bias = numpy_helper.to_array(layout.weights[conv.input[2]]) if len(conv.input) > 2 else 0
-        conv.input[2:] = [f"{conv.name}.corrected_bias"]
-        model.graph.initializer.append(numpy_helper.from_array((bias + shift).astype(np.float32), conv.input[2]))
+        _add_to_bias(layout, model, layer, _mean_shift(by_output, scales, means[layer.input[0]]))
     limits = {name: (np.array(low, np.float32), np.array(high, np.float32)) for name, (low, high) in ranges.items()}
     options = options | {
         "WeightSymmetric": True,
@@ -130,6 +136,26 @@ def _quantiser(
         )  # fmt: skip
     finally:
         logging.disable(earlier)
+
+
+def _mean_shift(weight: np.ndarray, scales: np.ndarray, input_means: np.ndarray) -> np.ndarray:
+    """What each output loses on average when a weight (outputs, inputs of its group, taps) is rounded."""
+    step = scales[:, None, None]
+    lost = (weight - (weight / step).round() * step).sum(2)
+    by_group = input_means.reshape(-1, weight.shape[1])
+    return (lost * by_group.repeat(len(weight) // len(by_group), 0)).sum(1)
+
+
+def _add_to_bias(layout: Layout, model: onnx.ModelProto, layer: onnx.NodeProto, shift: np.ndarray) -> None:
+    """A convolution holds its bias. That of a linear layer is in the addition after its product, if it has one."""
+    node, slot = layer, 2
+    if layer.op_type == "MatMul":
+        node, slot = next(node for node in model.graph.node if layer.output[0] in node.input), 1
+        if node.op_type != "Add" or node.input[slot] not in layout.weights:
+            return
+    bias = numpy_helper.to_array(layout.weights[node.input[slot]]) if len(node.input) > slot else 0
+    node.input[slot:] = [f"{layer.name}.corrected_bias"]
+    model.graph.initializer.append(numpy_helper.from_array((bias + shift).astype(np.float32), node.input[slot]))
 
 
 def _half_exact(scales: np.ndarray) -> np.ndarray:

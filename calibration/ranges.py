@@ -41,15 +41,15 @@ class Statistics:
 
 
 def measure(
-    model: onnx.ModelProto, spec: Spec, clips: Sequence[np.ndarray], tensors: Sequence[str], images: Sequence[str]
+    model: onnx.ModelProto, spec: Spec, clips: Sequence[np.ndarray], tensors: Sequence[str], averaged: Sequence[str]
 ) -> Statistics:
-    """Statistics of `tensors`, and channel means of the 4-axis `images`. They are cached by graph and pixels."""
+    """Statistics of `tensors`, and the channel means of `averaged`. They are cached by graph and pixels."""
     key = hashlib.sha256(model.graph.SerializeToString())
     key.update(" ".join(tensors).encode())
     for clip in clips:
         key.update(clip.tobytes())
     path = cache_folder() / f"ranges-v{FORMAT}" / f"{key.hexdigest()[:32]}.npz"
-    kinds = {"low": tensors, "high": tensors, "histogram": tensors, "channel_mean": images}
+    kinds = {"low": tensors, "high": tensors, "histogram": tensors, "channel_mean": averaged}
     with suppress(OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
         stored = np.load(file)
         return Statistics(*({name: stored[f"{kind}:{name}"] for name in names} for kind, names in kinds.items()))
@@ -57,7 +57,7 @@ def measure(
     runs: list[None] = []
     low, high = ({name: np.zeros(()) for name in tensors} for _ in range(2))
     histogram = {name: np.zeros(_BINS, np.int64) for name in tensors}
-    total = dict.fromkeys(images, np.zeros(()))
+    total = dict.fromkeys(averaged, np.zeros(()))
 
     def record(readings: Readings) -> None:
         runs.append(None)
@@ -65,11 +65,11 @@ def measure(
             low[name] = np.minimum(low[name], readings["low"][name])
             high[name] = np.maximum(high[name], readings["high"][name])
             histogram[name] += np.bincount(np.abs(readings["sample"][name]).view(np.uint32) >> _SHIFT, minlength=_BINS)
-        for name in images:
+        for name in averaged:
             total[name] = total[name] + readings["channel_mean"][name]
 
-    observe(model, spec, clips, {"low": tensors, "high": tensors, "sample": tensors, "channel_mean": images}, record)
-    statistics = Statistics(low, high, histogram, {name: total[name] / len(runs) for name in images})
+    observe(model, spec, clips, {"low": tensors, "high": tensors, "sample": tensors, "channel_mean": averaged}, record)
+    statistics = Statistics(low, high, histogram, {name: total[name] / len(runs) for name in averaged})
     with suppress(OSError, InputError), atomic(path) as draft:  # A cache only saves time.
         np.savez_compressed(draft, **{f"{kind}:{k}": v for kind in kinds for k, v in getattr(statistics, kind).items()})
     return statistics

@@ -21,7 +21,7 @@ Device = Annotated[
 @command
 def export_main(
     ckpt: Annotated[
-        Path | None, Option(help="A .pth, .pt or .safetensors file. [default: the starter weights]")
+        Path | None, Option(help="A .pth, .pt or .safetensors file, `lite` or `starter`. [default: lite]")
     ] = None,
     fp16: Annotated[bool, Option("--fp16", help="Compute in FP16 on a GPU.")] = False,
     int8: Annotated[bool, Option("--int8", help="Compute in INT8. Needs --calib.")] = False,
@@ -43,7 +43,9 @@ def export_main(
     ] = "auto",
     target: Targets = None,
     device: Device = None,
-    backbone_file: Annotated[Path | None, Option(help="The starter's ResNet-50, in place of the download.")] = None,
+    backbone_file: Annotated[
+        Path | None, Option(help="The shipped weights' encoder, in place of the download.")
+    ] = None,
     out: Annotated[Path, Option(help="Folder for model.onnx, model.plan and model.json.")] = Path(),
 ) -> None:
     """Turn a checkpoint into checked ONNX and TensorRT engines."""

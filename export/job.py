@@ -11,13 +11,14 @@ import torch
 from calibration.footage import Footage
 from calibration.gate import Gate, Verdict
 from calibration.picture import worst_frames
-from mamnet.network import MMN
+from mamnet.base import Network
 from runtime import AccuracyError, Engine
 from runtime.backends.pytorch import eager_runner
 from runtime.spec import Spec
 
 from . import parity, probes
-from .deploy import ClipNetwork, Deployed
+from .deploy import deploy
+from .forms.common import Deployed
 from .gpu import find_gpu
 from .options import Options
 from .report import Written
@@ -32,7 +33,7 @@ def torch_engine(module: Callable[..., tuple[torch.Tensor, ...]], spec: Spec) ->
 
 
 @torch.no_grad()
-def reference_maps(network: MMN, clips: np.ndarray, motion: bool) -> dict[str, np.ndarray]:
+def reference_maps(network: Network, clips: np.ndarray, motion: bool) -> dict[str, np.ndarray]:
     tensor = torch.from_numpy(clips)
     return {"saliency": network(tensor).numpy(), **({"motion": network.motion(tensor).numpy()} if motion else {})}
 
@@ -40,7 +41,7 @@ def reference_maps(network: MMN, clips: np.ndarray, motion: bool) -> dict[str, n
 @dataclass
 class Job:
     options: Options
-    network: MMN
+    network: Network
     module: Deployed
     spec: Spec
     footage: Footage | None
@@ -54,7 +55,9 @@ class Job:
     @cached_property
     def reference(self) -> parity.Maps:
         """The reference network's maps of the probe clips."""
-        maps = reference_maps(self.network, self.clips, self.spec.motion)
+        maps = reference_maps(
+            self.network.streamed() if self.spec.stream else self.network, self.clips, self.spec.motion
+        )
         if not all(np.isfinite(values).all() for values in maps.values()):
             raise AccuracyError("The checkpoint gives NaN even in FP32. Use one from before its training diverged.")
         return maps
@@ -76,10 +79,9 @@ class Job:
     def gate(self) -> Gate:
         assert self.footage
         self.say(f"Running FP32 on the gate's {len(self.footage.gate)} clips.")
-        exact = torch_engine(
-            ClipNetwork(self.network, self.spec.size).to(memory_format=torch.channels_last), Spec(self.spec.size)
-        )  # type: ignore[call-overload]
-        return Gate(self.footage.gate, exact, self.options.tolerance)
+        spec = replace(self.spec, precision="fp32", share_deep=1, max_batch=1)
+        exact = deploy(self.network, spec.size, spec.motion, spec.stream).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return Gate(self.footage.gate, torch_engine(exact, spec), self.options.tolerance)
 
     def new_file(self, name: str) -> Written:
         return Written(Path(self.options.out) / name)

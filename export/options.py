@@ -15,7 +15,7 @@ RANGE_METHODS = ("minmax", "percentile", "entropy")
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `mam-export`. Without `ckpt`, the starter weights are exported."""
+    """The options of `mam-export`. Without `ckpt`, the lite network's shipped weights are exported."""
 
     ckpt: StrPath | None = None
     out: StrPath = "."

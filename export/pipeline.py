@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from calibration import footage
@@ -11,14 +12,14 @@ from runtime.errors import require
 from runtime.files import write_json
 from runtime.spec import Spec, read_spec
 
-from .deploy import StreamNetwork, deploy
+from .deploy import deploy
 from .gpu import optional_gpu
 from .job import Job
 from .options import Options
 from .plan import Builder, build_plan, find_builder
 from .plan_check import PlanCheck, Reference
 from .publish import publishing
-from .report import Report, Written
+from .report import NON_COMMERCIAL, Report, Written
 
 PLAN = "model.plan"
 
@@ -41,7 +42,7 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
         )
         # It also describes the plans that other tools build, so it is that of the file which they build from.
         source = [file for file in files if file.path.name != PLAN][-1]
-        report = Report(read_spec(job.draft_of(source)), ckpt or None, files, not_written)
+        report = Report(read_spec(job.draft_of(source)), ckpt or None, files, not_written, job.network.non_commercial)
         write_json(staging / "model.json", report.to_json())
     return report
 
@@ -68,8 +69,13 @@ def _builder(options: Options, say: Callable[[str], None]) -> Builder | None:
 def _prepare(options: Options, staging: Path, say: Callable[[str], None]) -> Job:
     ckpt, backbone_file = (Path(path) if path else None for path in (options.ckpt, options.backbone_file))
     if ckpt is None:
-        say("Using the starter weights (ResNet-50), as there is no --ckpt. They are not for commercial use.")
+        say("Using the lite network's weights, as there is no --ckpt.")
     network = pretrained.load_network(ckpt, backbone_file)
+    if network.non_commercial:
+        say(NON_COMMERCIAL)
+    if options.share_deep > 1 and Spec(network=network.name).has_key_frames:
+        say(f"The {network.name} network shares its deep features already, so --share-deep changes nothing.")
+        options = replace(options, share_deep=1, tolerance=options.tolerance if options.int8 else None)
     if options.motion and network.motion_head is None:
         raise InputError(f"{ckpt} has no motion head. Leave --motion out, or give a checkpoint that has one.")
     clips = None
@@ -83,8 +89,9 @@ def _prepare(options: Options, staging: Path, say: Callable[[str], None]) -> Job
         max_batch=options.max_batch,
         precision=options.precision,
         motion=options.motion,
-        state_size=module.state_size if isinstance(module, StreamNetwork) else 0,
+        state_size=module.state_size,
         share_deep=options.share_deep,
+        network=network.name,
         backbone=network.backbone,
         weights=checkpoint.digest(checkpoint.state_of(network))[:16],
     )

@@ -11,6 +11,8 @@ from runtime.spec import REPORT_FORMAT, Spec
 
 from .parity import Error
 
+NON_COMMERCIAL = "Not for commercial use: these are the shipped weights, or were fine-tuned from or taught by them."
+
 
 @dataclass
 class Written:
@@ -41,7 +43,7 @@ class Written:
 
 @dataclass
 class Report:
-    """The content of model.json. `checkpoint` is a path relative to it, or None for the starter weights.
+    """The content of model.json. `checkpoint` is a path relative to it, or None for shipped weights.
 
     `not_written` gives the cause for each file that was tried and could not be made.
     """
@@ -50,12 +52,15 @@ class Report:
     checkpoint: str | None
     files: list[Written] = field(default_factory=list)
     not_written: dict[str, str] = field(default_factory=dict)
+    non_commercial: bool = False
 
     def to_json(self) -> dict[str, Any]:
         tensors = {"inputs": self.spec.inputs, "outputs": self.spec.outputs}
         return {
             "mam_vsod_report": REPORT_FORMAT,
             "checkpoint": self.checkpoint,
+            "non_commercial": self.non_commercial,
+            "terms": NON_COMMERCIAL if self.non_commercial else None,
             "engine": asdict(self.spec),
             **{side: {name: asdict(tensor) for name, tensor in group.items()} for side, group in tensors.items()},
             "files": {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,7 +50,10 @@ def to_program(
 def to_onnx(
     module: nn.Module, inputs: Mapping[str, TensorSpec], outputs: Sequence[str], free_batch: bool = True
 ) -> onnx.ModelProto:
-    """In FP32. Each convolution is named after its module, such as `encoder.resnet.layer1.0.conv1`."""
+    """In FP32. Each layer is named after its module, such as `encoder.resnet.layer1.0.conv1`.
+
+    A layer is a convolution or the product of a linear layer. The names of all other nodes start with `node_`.
+    """
     with quiet():
         exported = torch.onnx.export(
             to_program(module, inputs, free_batch),
@@ -62,9 +66,9 @@ def to_onnx(
     model = exported.model_proto
     graph, taken = model.graph, set()
     for node in graph.node:
-        if node.op_type == "Conv" and node.input[1] not in taken:
-            taken.add(node.input[1])
-            node.name = node.input[1].removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
+        if (name := _layer_name(node)) and name not in taken:
+            taken.add(name)
+            node.name = name
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del part.metadata_props[:]
     if symbol := graph.input[0].type.tensor_type.shape.dim[0].dim_param:
@@ -73,6 +77,19 @@ def to_onnx(
                 if axis.dim_param:
                     axis.dim_param = axis.dim_param.replace(symbol, "batch")
     return model
+
+
+def _layer_name(node: onnx.NodeProto) -> str | None:
+    if node.op_type == "Conv":
+        return node.input[1].removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
+    if node.op_type != "MatMul":
+        return None
+    # A linear layer's weight is transposed and renamed, but the exporter notes the modules that a node came from.
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    classes, scopes = (
+        ast.literal_eval(notes.get(f"pkg.torch.onnx.{k}", "[]")) for k in ("class_hierarchy", "name_scopes")
+    )
+    return scopes[-2] if "torch.nn.modules.linear.Linear" in classes else None
 
 
 def describe(model: onnx.ModelProto, spec: Spec) -> bytes:

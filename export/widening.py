@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import onnx
 
+from mamnet.base import Anatomy
+
 
 @dataclass(frozen=True)
 class Step:
@@ -13,9 +15,9 @@ class Step:
     nodes: list[str]
 
 
-def widening_steps(fp32: onnx.ModelProto) -> list[Step]:
+def widening_steps(fp32: onnx.ModelProto, anatomy: Anatomy) -> list[Step]:
     """From the cheapest to the dearest. Each step's nodes join those of the steps before it."""
     names = [node.name for node in fp32.graph.node]
-    attention, decoder = names.index("key_value"), names.index("astm.reduce.conv")
+    attention, decoder = (names.index(layer) for layer in anatomy.attention)
     # The attention comes first because its logits can be large.
     return [Step("the attention", names[attention:decoder]), Step("the decoder", names[decoder:])]

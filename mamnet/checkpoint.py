@@ -1,9 +1,10 @@
-"""Checkpoints in the authors' layout. Their key names appear only here."""
+"""Checkpoints: bare state dicts, for the paper's network under the authors' keys."""
 
 import hashlib
 import pickle
 import re
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,50 +14,32 @@ from torch import Tensor
 from runtime.errors import InputError, first_line, require
 from runtime.files import StrPath, atomic
 
+from . import authors_keys
+from .base import Network
+from .lite.network import Lite
 from .network import MMN
 
 State = dict[str, Tensor]
 
+_NOTES = "mam_vsod"
 _WRAPPERS = ("model_state_dict", "state_dict", "model")
 _PREFIXES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
-def _names() -> dict[str, str]:
-    """Our module names, and the authors'."""
-    names = {"encoder.resnet": "encoder", "saliency_head.out": "decoder.final_conv.3", "motion_head.out": "motion.6"}
-
-    def unit(ours: str, theirs: str, conv: str = "con1x1") -> None:
-        names.update({f"{ours}.conv": f"{theirs}.{conv}", f"{ours}.bn": f"{theirs}.bn"})
-
-    for index in range(4):
-        unit(f"encoder.reduce.{index}", f"encoder.reduce_conv{index + 2}")
-    for role in ("query", "memory"):
-        names.update({f"astm.{role}.{part}": f"kv_{role}_r5.{part}_conv" for part in ("key", "value")})
-    unit("astm.reduce", "memory.memory_reduce")
-    for stage, level in enumerate((4, 3, 2)):
-        unit(f"decoder.{stage}.spatial", f"decoder.upsample_D{stage}", "conv")
-        unit(f"decoder.{stage}.temporal", f"decoder.memory{level}", "conv")
-        unit(f"decoder.{stage}.merge", f"decoder.D{stage + 1}")
-        names[f"decoder.{stage}.fuse_query"] = f"decoder.fuse_Q{level}"
-        names[f"decoder.{stage}.fuse_memory"] = f"decoder.fuse_M{level}"
-    for ours, theirs, units in (("saliency_head", "decoder.final_conv", 1), ("motion_head", "motion", 2)):
-        for index in range(units):
-            names[f"{ours}.units.{index}.conv"] = f"{theirs}.{3 * index}"
-            names[f"{ours}.units.{index}.bn"] = f"{theirs}.{3 * index + 1}"
-    return names
+def _stored_key(network: Network, key: str) -> str:
+    return authors_keys.authors_key(key) if isinstance(network, MMN) else key
 
 
-_NAMES = _names()
-
-
-def _authors_key(key: str) -> str:
-    ours = next(name for name in _NAMES if key.startswith(f"{name}."))
-    return _NAMES[ours] + key[len(ours) :]
-
-
-def state_of(network: MMN) -> State:
-    """The network's tensors under the authors' keys."""
-    return {_authors_key(key): value.cpu().contiguous() for key, value in network.state_dict().items()}
+def state_of(network: Network, motion: bool = True) -> State:
+    """The network's tensors under the keys that are stored, with or without the motion head."""
+    state = OrderedDict(
+        (_stored_key(network, key), value.cpu().contiguous())
+        for key, value in network.state_dict().items()
+        if motion or not key.startswith("motion_head.")
+    )
+    # PyTorch stores this attribute of a state dict, and the authors' strict loading passes over it.
+    state._metadata = {_NOTES: {"network": network.name, "non_commercial": network.non_commercial}}  # type: ignore[attr-defined]
+    return state
 
 
 def digest(state: State) -> str:
@@ -67,15 +50,13 @@ def digest(state: State) -> str:
     return result.hexdigest()
 
 
-def save(network: MMN, path: StrPath, motion: bool = True) -> None:
-    """Write a bare state dict, which the authors' test script reads too, with or without the motion head."""
+def save(network: Network, path: StrPath, motion: bool = True) -> None:
+    """Write a bare state dict. The authors' test script reads that of the paper's network too."""
     with atomic(Path(path)) as draft:
-        torch.save(
-            {key: value for key, value in state_of(network).items() if motion or not key.startswith("motion.")}, draft
-        )
+        torch.save(state_of(network, motion), draft)
 
 
-def load(path: StrPath) -> MMN:
+def load(path: StrPath) -> Network:
     """Load a .pth, .pt or .safetensors file strictly, running no pickled code. The network is in eval mode."""
     return from_state(read_state(Path(path)), str(path))
 
@@ -87,7 +68,9 @@ def read_state(path: Path) -> State:
         content = content[wrapper]
     if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
         raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    return {_PREFIXES.sub("", str(key)): value for key, value in content.items()}
+    state = OrderedDict((_PREFIXES.sub("", str(key)), value) for key, value in content.items())
+    state._metadata = getattr(content, "_metadata", {})  # type: ignore[attr-defined]
+    return state
 
 
 def read_tensors(path: Path) -> object:
@@ -117,16 +100,25 @@ def read_tensors(path: Path) -> object:
             raise InputError(f"{path} is truncated or not a checkpoint{detail}. Copy or download it again.") from error
 
 
-def from_state(state: State, source: str) -> MMN:
+def _empty_network(state: State, source: str) -> Network:
+    if "lite_format" in state:
+        if state["lite_format"].max() > Lite.FORMAT:
+            raise InputError(f"{source} is a lite checkpoint from a later release. Upgrade mam-vsod.")
+        return Lite(motion=any(key.startswith("motion_head.") for key in state))
+    if authors_keys.FIRST_KEY in state:
+        return MMN(authors_keys.backbone_of(state), authors_keys.has_motion_head(state))
+    raise InputError(
+        f"{source} is not an MMN-VSOD checkpoint: its keys start with {next(iter(state))!r}. "
+        "Give a file from the authors or from mam-train."
+    )
+
+
+def from_state(state: State, source: str) -> Network:
     """The network that `state` describes. `source` names it in errors."""
-    if "encoder.conv1.weight" not in state:
-        raise InputError(
-            f"{source} is not an MMN-VSOD checkpoint: its keys start with {next(iter(state))!r}. "
-            "Give a file from the authors or from mam-train."
-        )
     with torch.device("meta"):
-        network = MMN(_backbone(state), motion=any(key.startswith("motion.") for key in state))
-    wanted = {_authors_key(key): (key, value) for key, value in network.state_dict().items()}
+        network = _empty_network(state, source)
+    network.non_commercial = bool(getattr(state, "_metadata", {}).get(_NOTES, {}).get("non_commercial"))
+    wanted = {_stored_key(network, key): (key, value) for key, value in network.state_dict().items()}
     # BatchNorm's step counter affects no output, and some converters drop it.
     state = {key: torch.tensor(0) for key in wanted if key.endswith("num_batches_tracked")} | state
     faults = {
@@ -136,7 +128,7 @@ def from_state(state: State, source: str) -> MMN:
     }
     if found := [f"{len(keys)} {fault} (first {keys[0]})" for fault, keys in faults.items() if keys]:
         raise InputError(
-            f"{source} does not fit MMN-VSOD with {network.backbone}. Tensors: {', '.join(found)}. "
+            f"{source} does not fit the {network.name} network with {network.backbone}. Tensors: {', '.join(found)}. "
             "Give a whole checkpoint from the authors or from mam-train."
         )
     for key, value in state.items():
@@ -147,10 +139,3 @@ def from_state(state: State, source: str) -> MMN:
     tensors = {ours: state[theirs].to(like.dtype, copy=True) for theirs, (ours, like) in wanted.items()}
     network.load_state_dict(tensors, assign=True)
     return network.eval()
-
-
-def _backbone(state: State) -> str:
-    blocks = len({key.split(".")[2] for key in state if key.startswith("encoder.layer3.")})
-    if "encoder.layer1.0.conv3.weight" in state:
-        return "resnet101" if blocks > 6 else "resnet50"
-    return "resnet34" if blocks > 2 else "resnet18"

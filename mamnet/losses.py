@@ -22,11 +22,17 @@ def ssim(saliency: Tensor, label: Tensor) -> Tensor:
     return (luminance * structure).mean()
 
 
-def saliency_loss(logits: Tensor, label: Tensor, structural: bool = True) -> Tensor:
-    """BCE + (1 - SSIM) + (1 - IoU), or without the SSIM term."""
+def saliency_loss(logits: Tensor, label: Tensor, structural: bool = True, weights: Tensor | None = None) -> Tensor:
+    """BCE + (1 - SSIM) + (1 - IoU), or without the SSIM term. `weights` are those of each pixel's BCE."""
     saliency = logits.sigmoid()
-    loss = F.binary_cross_entropy_with_logits(logits, label) + 1 - iou(saliency, label)
+    loss = F.binary_cross_entropy_with_logits(logits, label, weights) + 1 - iou(saliency, label)
     return loss + 1 - ssim(saliency, label) if structural else loss
+
+
+def edge_weights(label: Tensor) -> Tensor:
+    """1 far from a label's edges, about 4 on them and up to 7 on thin parts. Lite uses them, and the paper does not."""
+    surroundings = F.avg_pool2d(F.avg_pool2d(label, 8), 3, stride=1, padding=1, count_include_pad=False)
+    return 1 + 6 * (F.interpolate(surroundings, scale_factor=8, mode="bilinear") - label).abs()
 
 
 def motion_loss(logits: Tensor, first: Tensor, second: Tensor) -> Tensor:

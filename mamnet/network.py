@@ -13,6 +13,8 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .base import Anatomy, Network
+
 WIDTH = 64
 KEY, VALUE = 64, 128
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -194,8 +196,19 @@ class MotionHead(Head):
         super().__init__(6 * WIDTH, 128, 32)
 
 
-class MMN(nn.Module):
+class MMN(Network):
     """The reference network. It decodes frame by frame, as the authors do."""
+
+    name = "paper"
+    anatomy = Anatomy(
+        backbone=r"encoder\.resnet\.",
+        delicate=r"astm\.(query|memory)\.",
+        residual=r"encoder\.resnet\.layer\d\.\d+\.conv",
+        never_int8=r".*\.conv_h$",  # One channel costs nothing, and its errors would scale whole feature maps.
+        group=r"encoder\.resnet\.layer\d\.(\d(?=\d))?|\w+(\.\w+)?",  # Up to ten ResNet blocks, or another part.
+        attention=("key_value", "astm.reduce.conv"),
+    )
+    motion_head: MotionHead | None
 
     def __init__(self, backbone: str = "resnet101", motion: bool = False) -> None:
         super().__init__()
@@ -238,9 +251,11 @@ class MMN(nn.Module):
         return torch.cat([self.saliency_head(maps, clips.shape[2:4]) for maps in self.pyramids(clips)], 1).sigmoid()
 
     def motion(self, clips: Tensor) -> Tensor:
-        """uint8 RGB (B, T, S, S, 3) -> motion (B, T - 1, S, S) between neighbouring frames, in [0, 1]."""
         if self.motion_head is None:
             raise ValueError("This network has no motion head.")
         pyramids = self.pyramids(clips)
         pairs = pairwise(pyramids)
         return torch.cat([self.motion_head(first + second, clips.shape[2:4]) for first, second in pairs], 1).sigmoid()
+
+    def add_motion_head(self) -> None:
+        self.motion_head = MotionHead()

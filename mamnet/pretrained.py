@@ -1,77 +1,99 @@
-"""Public ImageNet backbones, and the starter weights that sit on one of them."""
+"""The weights that ship with the package, and the public encoders that they and new networks start from."""
 
-import logging
 from pathlib import Path
 
 import torchvision
 
-from runtime.errors import InputError, first_line, require
+from runtime.errors import InputError, require
 
 from . import checkpoint
+from .base import Network
 from .checkpoint import State
+from .hub import DINOV2, MOBILENET, RESNET50, cannot_download
+from .lite.network import Lite
 from .network import MMN
 
-STARTER = Path("starter")
-STARTER_FILE = Path(__file__).with_name("starter.safetensors")
+LITE, STARTER = Path("lite"), Path("starter")
+LITE_FILE, STARTER_FILE = (Path(__file__).with_name(f"{name}.safetensors") for name in (LITE, STARTER))
 
-_REPOSITORY, _REVISION, _FILE = "timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef", "model.safetensors"
-_DIGEST = "10c93fd0b76c5a40aadee74e0384f97e9cddbf3a6acb8d4567c8722e37ad7322"
+# For each name: the frozen encoder that it sits on, and where the keys of that encoder start.
+_FROZEN = {LITE: (DINOV2, "deep.vit."), STARTER: (RESNET50, "encoder.")}
+_FILES = {LITE: LITE_FILE, STARTER: STARTER_FILE}
 
 
-def load_network(ckpt: Path | None, backbone_file: Path | None = None) -> MMN:
-    """The checkpoint's network. None, or the word `starter`, means the starter weights."""
-    if ckpt is not None and (ckpt != STARTER or ckpt.is_file()):
+def is_shipped(ckpt: Path | None) -> bool:
+    """Whether `ckpt` is None or the word `lite` or `starter`. A file of that name comes first."""
+    return ckpt is None or (ckpt in _FROZEN and not ckpt.is_file())
+
+
+def load_network(ckpt: Path | None, backbone_file: Path | None = None) -> Network:
+    """The checkpoint's network, or shipped weights. `backbone_file` stands in for the download of their encoder."""
+    if ckpt is not None and not is_shipped(ckpt):
         if backbone_file:
             raise InputError(f"{ckpt} has its own backbone. Leave --backbone-file out.")
         return checkpoint.load(ckpt)
-    backbone = _imagenet_state("resnet50", backbone_file)
-    if checkpoint.digest(backbone) != _DIGEST:
-        raise InputError(
-            f"{backbone_file or 'The downloaded file'} is not the ResNet-50 that the starter weights were trained on. "
-            f"Give {_FILE} of {_REPOSITORY} as --backbone-file."
-        )
-    return checkpoint.from_state(backbone | checkpoint.read_state(STARTER_FILE), "The starter")
-
-
-def save_starter(network: MMN, path: Path = STARTER_FILE) -> None:
-    """Store all but the frozen backbone, in FP16."""
-    state, backbone = checkpoint.state_of(network), _imagenet_state("resnet50", None)
-    if network.backbone != "resnet50" or checkpoint.digest({key: state[key] for key in backbone}) != _DIGEST:
-        raise InputError("The starter's backbone must be unchanged. Train with --backbone resnet50 --freeze-backbone.")
-    ours = {key: value.half() for key, value in state.items() if key not in backbone and value.is_floating_point()}
-    checkpoint.from_state(backbone | ours, "The network in FP16")
-    require("safetensors.torch").save_file(
-        ours, path, {"format_version": "1", "backbone": f"{_REPOSITORY}@{_REVISION}"}
+    name = ckpt or LITE
+    network = checkpoint.from_state(
+        _frozen_state(name, backbone_file) | checkpoint.read_state(_FILES[name]), f"The {name} weights"
     )
+    network.non_commercial = True  # Their training data is not for commercial use.
+    return network
 
 
-def load_imagenet(network: MMN, file: Path | None) -> None:
-    """Give the network's ResNet its ImageNet weights, from `file` or else downloaded."""
-    state = {key.removeprefix("encoder."): value for key, value in _imagenet_state(network.backbone, file).items()}
+def _frozen_state(name: Path, file: Path | None) -> State:
+    encoder, prefix = _FROZEN[name]
+    return {prefix + key: value for key, value in encoder.load(file).items()}
+
+
+def save_lite(network: Network) -> None:
+    _save_shipped(network, LITE)
+
+
+def save_starter(network: Network) -> None:
+    _save_shipped(network, STARTER)
+
+
+def _save_shipped(network: Network, name: Path) -> None:
+    """Store all but the frozen encoder in the package, in FP16."""
+    state, frozen, encoder = checkpoint.state_of(network), _frozen_state(name, None), _FROZEN[name][0]
+    if not frozen.keys() <= state.keys() or checkpoint.digest({k: state[k] for k in frozen}) != checkpoint.digest(
+        frozen
+    ):
+        raise InputError(f"The {name} weights need {encoder.repository}, unchanged. Train with it frozen.")
+    ours = {
+        key: value.half() if value.is_floating_point() else value
+        for key, value in state.items()
+        if key not in frozen and not key.endswith("num_batches_tracked")
+    }
+    checkpoint.from_state(frozen | ours, "The network in FP16")
+    notes = {"format_version": "1", "backbone": f"{encoder.repository}@{encoder.revision}"}
+    require("safetensors.torch").save_file(ours, _FILES[name], notes)
+
+
+def bare_lite(deep_file: Path | None = None, shallow_file: Path | None = None) -> Lite:
+    """Public encoders, and the rest untrained."""
+    network = Lite()
+    network.deep.vit.load_state_dict(DINOV2.load(deep_file))
+    network.shallow.load_state_dict(MOBILENET.load(shallow_file, "--shallow-file"))
+    return network
+
+
+def bare_paper(backbone: str, file: Path | None = None) -> MMN:
+    """An ImageNet ResNet, from `file` or else downloaded, and the rest untrained."""
+    network = MMN(backbone)
+    state = checkpoint.read_state(file) if file else _download_resnet(backbone)
     try:
-        network.encoder.resnet.load_state_dict(state)
+        network.encoder.resnet.load_state_dict({k: v for k, v in state.items() if not k.startswith("fc.")})
     except RuntimeError as error:
-        raise InputError(f"{file} is not a {network.backbone} with torchvision's keys. Check --backbone.") from error
+        raise InputError(f"{file} is not a {backbone} with torchvision's keys. Check --backbone.") from error
+    return network
 
 
-def _imagenet_state(backbone: str, file: Path | None) -> State:
-    """Under the authors' keys, without the classifier and BatchNorm's step counters."""
-    state = checkpoint.read_state(file) if file else _download(backbone)
-    unused = [key for key in state if key.startswith("fc.") or key.endswith("num_batches_tracked")]
-    return {f"encoder.{key}": value for key, value in state.items() if key not in unused}
-
-
-def _download(backbone: str) -> State:
+def _download_resnet(backbone: str) -> State:
+    if backbone == "resnet50":
+        return RESNET50.load()
     weights = torchvision.models.get_model_weights(backbone)["DEFAULT"]
-    url = f"https://huggingface.co/{_REPOSITORY}/resolve/{_REVISION}/{_FILE}" if backbone == "resnet50" else weights.url
-    huggingface_hub = require("huggingface_hub")
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        if backbone != "resnet50":
-            return weights.get_state_dict(check_hash=True, weights_only=True)
-        return checkpoint.read_state(Path(huggingface_hub.hf_hub_download(_REPOSITORY, _FILE, revision=_REVISION)))
+        return weights.get_state_dict(check_hash=True, weights_only=True)
     except Exception as error:  # Each HTTP client has its own family of errors.
-        raise InputError(
-            f"Cannot download the ImageNet {backbone} ({first_line(error).partition('. ')[0]}). "
-            f"Fetch {url} elsewhere, and give it as --backbone-file."
-        ) from error
+        raise cannot_download(f"the ImageNet {backbone}", weights.url, "--backbone-file", error) from error

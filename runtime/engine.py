@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .backends import Backend, open_backend
 from .clips import CLIP_FRAMES
@@ -20,11 +20,20 @@ class Engine:
     """Runs a .plan, .onnx or .pt2 file from `mam-export`. It works from any thread, and results are the caller's.
 
     `device` is "cpu", "cuda" or "cuda:N". By default it is the first GPU if the file's library can use one.
-    `threads` limits the cores that ONNX Runtime takes.
+    `threads` limits the cores that an .onnx file takes. Its `library` is "onnxruntime" or "openvino", and by default
+    the faster one.
     """
 
-    def __init__(self, path: StrPath | Backend, device: str | None = None, threads: int | None = None) -> None:
-        self.backend = open_backend(Path(path), device, threads) if isinstance(path, str | os.PathLike) else path
+    def __init__(
+        self,
+        path: StrPath | Backend,
+        device: str | None = None,
+        threads: int | None = None,
+        library: Literal["onnxruntime", "openvino"] | None = None,
+    ) -> None:
+        self.backend = (
+            open_backend(Path(path), device, threads, library) if isinstance(path, str | os.PathLike) else path
+        )
         self.spec, self.device = self.backend.spec, self.backend.device
         self._session = Session(self.backend)
 

@@ -24,12 +24,13 @@ _EXTRAS = {
     "onnxruntime": "cpu (or gpu)",
     "cuda": "gpu (or cuda12 or cuda13)",
     "tensorrt": "tensorrt",
+    "openvino": "cpu",
     "tensorrt_rtx": "rtx",
     "py_sod_metrics": "eval",
     "tensorboard": "train",
     "ray": "ray",
     **dict.fromkeys(
-        ["torch", "torchvision", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub", "psutil"], "export"
+        ["torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub", "psutil"], "export"
     ),
 }
 

@@ -9,26 +9,35 @@ from .arrays import Array, Memory, middle_rows
 
 SIDE = 32  # Of a thumbnail. Every engine's size is a multiple of it.
 
-# Of DAVIS train's frames, sampled pairs from different videos differ by 0.65 or more, and neighbours by 0.20 at the
+# Of DAVIS train's frames, sampled pairs from different videos differ by 0.28 or more, and neighbours by 0.013 at the
 # median. A needless cut costs a little time and a missed one gives wrong masks, so the limit errs low.
-LIMIT = 0.55
+LIMIT = 0.14
+
+_AROUND = np.ones((3, 3), np.uint8)
 
 
 class Look(NamedTuple):
-    """What is compared of a frame."""
+    """What is compared of a frame: its thumbnail, and the darkest and brightest value around each pixel of that."""
 
     thumbnail: np.ndarray
+    darkest: np.ndarray
+    brightest: np.ndarray
     contrast: float
 
     @staticmethod
     def of_rows(rows: np.ndarray) -> "Look":
         small = thumbnail(rows)
-        return Look(small, contrast(small))
+        return Look(small, cv2.erode(small, _AROUND), cv2.dilate(small, _AROUND), contrast(small))
 
     def differs_from(self, other: "Look") -> bool:
         """By much, next to the frames' own contrast, so that dark scenes count too."""
-        change = cv2.norm(self.thumbnail, other.thumbnail, cv2.NORM_L1) / self.thumbnail.size
+        change = (self._unexplained_by(other) + other._unexplained_by(self)) / 2
         return change > LIMIT * ((self.contrast + other.contrast) / 2 + 2)
+
+    def _unexplained_by(self, other: "Look") -> float:
+        """The mean distance from any value that `other` has nearby. So what has only moved does not count."""
+        nearest = cv2.min(cv2.max(self.thumbnail, other.darkest), other.brightest)
+        return cv2.norm(self.thumbnail, nearest, cv2.NORM_L1) / nearest.size
 
 
 def thumbnail(frame: np.ndarray) -> np.ndarray:

@@ -49,6 +49,7 @@ class Spec:
     weights: str = ""  # A digest of the checkpoint's tensors.
     drift: float = 0.0  # Of INT8 or shared features: the mean error against PyTorch on the probe clip, at export.
     cpu_only: bool = False  # The INT8 graph for CPUs, which TensorRT cannot build.
+    bfloat16: bool = False  # Whether the export found that a CPU may compute its floating-point part in bfloat16.
     built_by: str = ""  # Of a plan: the module and its version.
     built_for: str = ""  # Of a plan: the GPUs.
 

@@ -9,6 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from mamnet import checkpoint
+from mamnet.authors_keys import authors_key
 from mamnet.network import MMN
 from runtime.spec import Spec
 
@@ -24,7 +25,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared 
 def seeded_state(backbone, seed=1, motion=True):
     state = {}
     with torch.device("meta"):
-        shapes = {checkpoint._authors_key(k): v.shape for k, v in MMN(backbone, motion).state_dict().items()}
+        shapes = {authors_key(k): v.shape for k, v in MMN(backbone, motion).state_dict().items()}
     for key, shape in shapes.items():
         # Damping each block's last layer keeps activations at a trained scale, as bn3 does in the golden files.
         gain = 0.25 if key.endswith("bn2.weight") and backbone in ("resnet18", "resnet34") else 1

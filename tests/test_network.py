@@ -37,7 +37,7 @@ def test_reference_matches_every_golden_array(golden_ckpt, seed):
 
 def test_counts_are_the_papers():
     assert sum(weight.numel() for weight in MMN().parameters()) == 50_808_487
-    assert round(reference_gmacs("resnet101", 288), 1) == 82.1
+    assert round(reference_gmacs(Spec(backbone="resnet101")), 1) == 82.1
     assert deployed_gmacs(Spec(backbone="resnet101")) <= 68
 
 

@@ -12,11 +12,11 @@ from scipy.ndimage import gaussian_filter
 
 from mamnet import checkpoint, losses
 from mamnet.training import loop
-from mamnet.training.batches import Batches, collate
 from mamnet.training.cli import main
 from mamnet.training.corpus import load_corpus
-from mamnet.training.objective import Objective
 from mamnet.training.optimiser import make_optimisers, rate_factor
+from mamnet.training.paper.batches import Batches, collate
+from mamnet.training.paper.objective import Objective
 from mamnet.training.recipe import RECIPES, Settings
 from runtime import InputError
 

@@ -14,12 +14,12 @@ from calibration.ranges import measure
 from export.deploy import deploy
 from export.options import RANGE_METHODS
 from export.tracing import to_onnx
-from mamnet.pretrained import load_network
+from mamnet.pretrained import STARTER, load_network
 from runtime import Engine
 from runtime.backends.onnxruntime import cpu_runner
 from runtime.spec import Spec
 
-network, spec = load_network(None), Spec()
+network, spec = load_network(STARTER), Spec()
 
 
 def graph(share_deep: int) -> onnx.ModelProto:
@@ -36,10 +36,10 @@ def row(name: str, model: onnx.ModelProto) -> None:
 
 
 clips = footage.choose([Path(sys.argv[1])], spec.size, calibrate=True, moving=False)
-layout = qdq.Layout(graph(1))
+layout = qdq.Layout(graph(1), network.anatomy)
 gate = Gate(clips.gate, engine(layout.model), None)
 pixels = [sample.pixels for sample in clips.calibration]
-statistics = measure(layout.model, spec, pixels, layout.tensors(), layout.conv_inputs())
+statistics = measure(layout.model, spec, pixels, layout.tensors(), layout.layer_inputs())
 
 print("| Candidate | S lost | Disagreement | Mean difference |\n|---|---|---|---|")
 for method in RANGE_METHODS:

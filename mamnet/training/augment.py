@@ -11,7 +11,7 @@ def augment(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Frames (T, S, S, 3) and labels (T, S, S), flipped half of the time. `strong` adds geometry and colour."""
     if strong:
-        view, colour = _random_view(rng), _random_colour(rng)
+        view, colour = _random_view(rng), random_colour(rng)
         frames = [cv2.transform(_warp(frame, view, size), colour) for frame in frames]
         labels = [_warp(label, view, size) for label in labels]
     else:
@@ -34,7 +34,7 @@ def _warp(image: np.ndarray, view: np.ndarray, size: int) -> np.ndarray:
     return cv2.warpAffine(image, np.column_stack([linear, shift]), (size, size), borderMode=cv2.BORDER_REFLECT)
 
 
-def _random_colour(rng: np.random.Generator) -> np.ndarray:
+def random_colour(rng: np.random.Generator) -> np.ndarray:
     """Saturation, contrast, white balance and brightness as one 3x4 matrix."""
     saturation, contrast = rng.uniform(0.5, 1.3), rng.uniform(0.7, 1.2)
     linear = contrast * rng.uniform(0.93, 1.07, (3, 1)) * (saturation * np.eye(3) + (1 - saturation) / 3)

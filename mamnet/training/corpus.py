@@ -1,9 +1,11 @@
 """The training data, read once in full so that a bad file stops the run at its start."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+import cv2
 import numpy as np
 
 from runtime.errors import InputError
@@ -12,7 +14,18 @@ from runtime.images import read_image
 from ..datasets import Video, find_videos, read_mask
 from .recipe import Settings
 
-MOST_STILLS_HELD_OUT = 200
+MOST_HELD_OUT = 200
+
+Item = TypeVar("Item")
+Window = tuple[Video, list[int]]
+Box = tuple[float, float, float, float]  # Left, top, right and bottom, as shares of the picture.
+
+
+class Extent(NamedTuple):
+    """The share of a label that is object, and the box around all of that."""
+
+    area: float
+    box: Box | None
 
 
 @dataclass(frozen=True)
@@ -20,47 +33,95 @@ class Corpus:
     stills: list[Video]
     videos: list[Video]
     held_out: list[Video]
-    area: dict[Path, float]  # The share of each label that is object.
+    extent: dict[Path, Extent]  # Of each label's objects.
 
     def summary(self) -> str:
         frames = sum(len(video.frames) for video in self.videos)
         unlabelled = frames - sum(len(video.labelled) for video in self.videos)
-        held = [video.name for video in self.held_out if not video.still]
+        names = {video.name for video in self.videos}
+        held = dict.fromkeys(video.name for video in self.held_out if not video.still)
         return (
-            f"Training on {len(self.stills)} images and {len(self.videos)} videos of {frames} frames "
+            f"Training on {len(self.stills)} images and {len(names)} videos of {frames} frames "
             f"({unlabelled} without a label, used as neighbours only). "
-            f"{sum(area == 0 for area in self.area.values())} empty masks count as all background. "
+            f"{sum(not extent.area for extent in self.extent.values())} empty masks count as all background. "
             f"Held out: {', '.join(held) or f'{len(self.held_out)} images'}."
         )
 
 
-def load_corpus(settings: Settings) -> Corpus:
+def load_corpus(settings: Settings, taught: list[Video] | None = None) -> Corpus:
+    """`taught` are the clips that a teacher labelled. They stand in for `settings.videos`."""
     stills = [still for root in settings.images for video in find_videos(root, "train") for still in as_stills(video)]
-    videos = [video for root in settings.videos for video in find_videos(root, "train")]
+    videos = taught or [video for root in settings.videos for video in find_videos(root, "train")]
     if any(video.still for video in videos):
         raise InputError("A folder given as --videos is a flat image set. Give it as --images.")
     with ThreadPoolExecutor() as pool:
-        area = {label: share for found in pool.map(_inspect, stills + videos) for label, share in found.items()}
-    if not any(area.values()):
-        raise InputError("Every mask is empty, so there is nothing to learn. Objects must be bright on black.")
+        extent = {label: value for found in pool.map(_inspect, stills + videos) for label, value in found.items()}
+    if not any(value.area for value in extent.values()):
+        raise InputError(
+            "The teacher finds nothing salient in this footage, so there is nothing to learn. Give other --videos."
+            if taught
+            else "Every mask is empty, so there is nothing to learn. Objects must be bright on black."
+        )
+    return Corpus(*_hold_out(stills, videos, settings), extent)
+
+
+def _hold_out(
+    stills: list[Video], videos: list[Video], settings: Settings
+) -> tuple[list[Video], list[Video], list[Video]]:
+    """The stills and the videos to train on, and what is held out."""
+
+    def chosen(items: list[Item], least: int) -> list[Item]:
+        count = min(max(int(len(items) * settings.holdout), least), MOST_HELD_OUT)
+        return [items[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(items))[:count])]
 
     # Whole videos are held out, because neighbouring frames are nearly the same picture.
-    source = videos if int(len(videos) * settings.holdout) else stills
-    count = min(int(len(source) * settings.holdout), MOST_STILLS_HELD_OUT)
-    held_out = [
-        source[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(source))[:count])
-    ]
+    least = int(settings.fine_tunes and settings.holdout > 0)
+    names = list(dict.fromkeys(video.name for video in videos))
+    if held_names := chosen(names, least if len(names) > 1 else 0):
+        held_out = [video for video in videos if video.name in held_names]
+    elif videos and least:
+        videos, held_out = _cut_off_end(videos, settings.holdout)
+    else:
+        held_out = chosen(stills, least if len(stills) > 1 else 0)
     held = {frame for video in held_out for frame in video.frames}
     stills, videos = ([video for video in group if video.frames[0] not in held] for group in (stills, videos))
-    return Corpus(stills, videos, held_out, area)
+    if least and not (held_out and (videos or stills)):
+        raise InputError("There is too little data to hold some out and score the result. Give more, or --holdout 0.")
+    return stills, videos, held_out
+
+
+def _cut_off_end(parts: list[Video], share: float) -> tuple[list[Video], list[Video]]:
+    """The start and the end of the only video there is. A teacher gives it in parts."""
+    if len(parts) > 1:
+        cut = len(parts) - max(int(len(parts) * share), 1)
+        return parts[:cut], parts[cut:]
+    (video,) = parts
+    cut = video.labelled[-max(int(len(video.labelled) * share), 1)]
+    start, end = (
+        replace(video, frames=video.frames[p], labels=video.labels[p]) for p in (slice(cut), slice(cut, None))
+    )
+    return [start] if start.labelled else [], [end]
+
+
+def windows(video: Video, frames: int) -> list[Window]:
+    """Every run of `frames` frames that has a label. A shorter video is one window."""
+    starts = range(max(len(video.frames) - frames, 0) + 1)
+    runs = (list(range(start, min(start + frames, len(video.frames)))) for start in starts)
+    return [(video, run) for run in runs if any(video.labels[index] for index in run)]
+
+
+def read_window(video: Video, run: list[int]) -> tuple[list[np.ndarray], list[np.ndarray], list[bool]]:
+    labels = [video.labels[index] for index in run]
+    masks = [read_mask(label) if label else np.zeros((1, 1), np.uint8) for label in labels]
+    return [read_image(video.frames[index]) for index in run], masks, [label is not None for label in labels]
 
 
 def as_stills(video: Video) -> list[Video]:
     return [Video(video.name, (video.frames[index],), (video.labels[index],), still=True) for index in video.labelled]
 
 
-def _inspect(video: Video) -> dict[Path, float]:
-    area = {}
+def _inspect(video: Video) -> dict[Path, Extent]:
+    extent = {}
     for frame, label in zip(video.frames, video.labels, strict=True):
         height, width = read_image(frame).shape[:2]
         if label:
@@ -70,5 +131,12 @@ def _inspect(video: Video) -> dict[Path, float]:
                     f"{label} is {mask.shape[1]}x{mask.shape[0]} but its frame is {width}x{height}. "
                     "Save the mask in the frame's shape."
                 )
-            area[label] = float((mask > 128).mean())
-    return area
+            extent[label] = _extent_of(mask)
+    return extent
+
+
+def _extent_of(mask: np.ndarray) -> Extent:
+    objects, (rows, columns) = (mask > 128).view(np.uint8), mask.shape
+    left, top, width, height = cv2.boundingRect(objects)
+    box = (left / columns, top / rows, (left + width) / columns, (top + height) / rows)
+    return Extent(cv2.countNonZero(objects) / mask.size, box if width else None)

@@ -2,28 +2,32 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from runtime.errors import AccuracyError, InputError
+from runtime.errors import AccuracyError
 
-from .. import checkpoint, pretrained
+from .. import checkpoint
 from ..metrics import Score
-from ..network import MMN, MotionHead
-from .batches import Batch, Batches
 from .corpus import load_corpus
-from .objective import Objective
+from .lite.batches import LiteBatch
+from .lite.objective import LiteObjective
 from .optimiser import make_optimisers, rate_factor
+from .paper.batches import Batch
+from .paper.objective import Objective
 from .ranks import Ranks, join_ranks
-from .recipe import RECIPES, Settings, Stage
+from .recipe import Settings, Stage
+from .start import course_for, initial_network, load_teacher
 from .state import Position, read_state, save_state
+from .teacher import Teacher
 from .validation import validate
 
 SAVE_SECONDS = 60.0
+LEAST_TRAINING_SHARE = 0.25  # Of a time budget, however long labelling and caching took.
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ def train(
         run = _Run(settings, ranks, on_step, say) if ranks.leads else _Run(settings, ranks, _ignore, _ignore)
         while run.position.stage < len(run.stages):
             run.train_stage()
+        run.compare_scores()
     return settings.out / "best.pth"
 
 
@@ -52,36 +57,35 @@ def _ignore(_: object) -> None:
     pass
 
 
-def _initial_network(settings: Settings) -> MMN:
-    torch.manual_seed(settings.seed)
-    if settings.ckpt is None:
-        network = MMN(settings.backbone or "resnet101")
-        pretrained.load_imagenet(network, settings.backbone_file)
-    else:
-        network = pretrained.load_network(settings.ckpt, settings.backbone_file)
-        if settings.backbone not in (None, network.backbone):
-            raise InputError(f"{settings.ckpt} has {network.backbone}, not {settings.backbone}. Leave --backbone out.")
-    if network.motion_head is None and any(stage.frames > 1 for stage in settings.stages()):
-        network.motion_head = MotionHead()
-    return network
-
-
 class _Run:
     def __init__(
         self, settings: Settings, ranks: Ranks, on_step: Callable[[Step], None], say: Callable[[str], None]
     ) -> None:
         self.settings, self.ranks, self.on_step, self.say = settings, ranks, on_step, say
-        self.recipe, self.stages = RECIPES[settings.recipe], settings.stages()
+        started = time.monotonic()
         state = ranks.agree(read_state(settings) if ranks.leads else None)
-        self.corpus = load_corpus(settings)
-        say(self.corpus.summary())
-
-        network = checkpoint.from_state(state["model_state_dict"], "state.pt") if state else _initial_network(settings)
-        network.encoder.resnet.requires_grad_(not settings.freeze_backbone)
+        teacher = load_teacher(settings)
+        corpus = None if teacher else load_corpus(settings)  # Bad data is refused before anything is downloaded.
+        if state:
+            network = checkpoint.from_state(state["model_state_dict"], "state.pt")
+        else:
+            network = initial_network(settings, teacher)
+        self.course = course = course_for(network, settings, ranks)
+        self.recipe, self.stages = course.recipe, course.stages
         if ranks.count > 1 and ranks.device.type == "cuda":
-            network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+            nn.SyncBatchNorm.convert_sync_batchnorm(network)
         self.network = network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.optimisers = make_optimisers(self.network, self.recipe, settings.lr or self.recipe.lr)
+
+        with ranks.leader_first():  # Ranks that share its disk then find the cache filled.
+            if teacher:
+                taught = Teacher(teacher, settings, ranks.device).label_footage(course.cache_bytes_per_frame, say)
+                corpus = load_corpus(settings, taught)
+            assert corpus
+            self.corpus = corpus
+            say(self.corpus.summary())
+            course.prepare(self.corpus, say)
+
+        self.optimisers = make_optimisers(self.network, self.recipe, course.lr)
         self.scaler = torch.amp.GradScaler(enabled=ranks.device.type == "cuda")
         self.position = Position(**state["position"]) if state else Position()
         if state:
@@ -90,26 +94,30 @@ class _Run:
             if state["scaler"]:
                 self.scaler.load_state_dict(state["scaler"])
             say(f"Resuming after step {self.position.total_steps}.")
+        else:
+            if settings.fine_tunes and self.corpus.held_out and ranks.leads:
+                self.position.before = self.score(course.objective(self.stages[-1]), self.stages[-1]).figures()
+                say(f"Before: {self.describe(self.position.before)}.")
+            self.position.preparing = ranks.agree(time.monotonic() - started)
         self.save()
 
     def train_stage(self) -> None:
         settings, ranks, position = self.settings, self.ranks, self.position
         stage = self.stages[position.stage]
-        size, on_gpu = settings.size_of(stage), ranks.device.type == "cuda"
-        seed = (settings.seed, position.stage)
-        batches = Batches(self.corpus, stage, size, self.recipe.quick, seed, ranks.rank, ranks.count)
-        if self.network.motion_head:
-            self.network.motion_head.requires_grad_(stage.frames > 1)
-        objective = Objective(self.network, size, stage.stride, settings.freeze_backbone).to(ranks.device).train()
+        on_gpu = ranks.device.type == "cuda"
+        batches = self.course.batches(self.corpus, stage, (settings.seed, position.stage))
+        objective = self.course.objective(stage).to(ranks.device).train()
         model: nn.Module = objective
         if ranks.count > 1:
             model = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=stage.stride > 4)
-        steps = range(position.step, len(batches))
+        steps = range(min(position.step, len(batches) - 1), len(batches))
         loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=8 * on_gpu, pin_memory=on_gpu)
+        budget = 60 * (settings.minutes or 0)
+        budget = stage.share * max(budget - position.preparing, LEAST_TRAINING_SHARE * budget)
 
         def progress() -> float:
             """Through the stage, by steps or by its share of the time, whichever is further."""
-            by_time = position.seconds / (60 * settings.minutes * stage.share) if settings.minutes else 0
+            by_time = position.seconds / budget if budget else 0
             return min(max(position.step / len(batches), by_time), 1)
 
         earlier = sum(stage.share for stage in self.stages[: position.stage])
@@ -131,12 +139,10 @@ class _Run:
             self.on_step(Step(position, earlier + stage.share * progress(), loss, lr, score))
             if progress() == 1:
                 break
-        self.position = Position(
-            position.stage + 1, total_steps=position.total_steps, total_frames=position.total_frames
-        )
+        self.position = replace(position, stage=position.stage + 1, step=0, seconds=0.0, best=-1.0)
         self.save()
 
-    def update(self, model: nn.Module, batch: Batch, rate: float) -> float:
+    def update(self, model: nn.Module, batch: Batch | LiteBatch, rate: float) -> float:
         loss = model(batch.to(self.ranks.device))
         if not loss.isfinite():
             raise AccuracyError(
@@ -151,11 +157,31 @@ class _Run:
         self.scaler.update()
         return loss.item()
 
-    def keep_if_best(self, objective: Objective, stage: Stage) -> Score | None:
+    def score(self, objective: Objective | LiteObjective, stage: Stage) -> Score:
+        objective.to(self.ranks.device).eval()
+        score = validate(objective.predict_clip, self.corpus.held_out, self.settings.size_of(stage), self.ranks.device)
+        objective.train()
+        return score
+
+    def describe(self, figures: dict[str, float]) -> str:
+        what = "agreement with the teacher on held-out footage" if self.settings.teacher else "held-out scores"
+        return f"{what} S {figures['s_measure']:.4f}, MAE {figures['mae']:.4f}, max F {figures['max_f']:.4f}"
+
+    def compare_scores(self) -> None:
+        """End a fine-tuning with its scores before, and those of `best.pth`."""
+        before, after = self.position.before, self.position.after
+        if before and after:
+            self.say(f"Before: {self.describe(before)}.")
+            self.say(f"After:  {self.describe(after)}.")
+            if after["s_measure"] < before["s_measure"]:
+                self.say("Training lowered the S-measure. Keep the earlier weights, or try more data or a lower --lr.")
+
+    def keep_if_best(self, objective: Objective | LiteObjective, stage: Stage) -> Score | None:
         """Write `best.pth` at the stage's best held-out S-measure, or always if nothing is held out."""
-        score = validate(objective, self.corpus.held_out, self.ranks.device) if self.corpus.held_out else None
+        score = self.score(objective, stage) if self.corpus.held_out else None
         if stage.stride == 1 and (score is None or score.s_measure >= self.position.best):
             self.position.best = score.s_measure if score else -1
+            self.position.after = score.figures() if score else None
             # Stills do not train the motion head, so after them it no longer fits the decoder.
             checkpoint.save(self.network, self.settings.out / "best.pth", motion=stage.frames > 1)
         return score

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..network import MMN
+from ..base import Network
 from .recipe import Recipe
 
 HALVING_EPOCHS = 8
 WARM_UP = 0.015
+MOST_ADAM_ROWS = 4  # A matrix this flat is an output layer, which Muon does not suit.
 
 
 class Muon(torch.optim.Optimizer):
@@ -35,30 +36,31 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
-    """The matrix with its larger singular values set to one. Ours have few rows, so the Gram matrix is small."""
+    """The matrix with its larger singular values set to one, found through the smaller of its two Gram matrices."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonal(matrix.T).T.contiguous()
     squares, vectors = torch.linalg.eigh((matrix @ matrix.T).double())
     inverse_roots = (squares.clamp_min(0) + 1e-5 * squares[-1] + 1e-30).rsqrt()
     return ((vectors * inverse_roots) @ vectors.T).float() @ matrix
 
 
-def make_optimisers(network: MMN, recipe: Recipe, lr: float) -> list[torch.optim.Optimizer]:
-    """Adam, with a tenth of the rate for the ResNet. The quick recipe gives the other matrices to Muon."""
-    groups: dict[str, list[Tensor]] = {"resnet": [], "rest": [], "matrices": [], "attention": []}
+def make_optimisers(network: Network, recipe: Recipe, lr: float) -> list[torch.optim.Optimizer]:
+    """Adam, with a lower rate for the backbone. A quick recipe gives the other matrices to Muon."""
+    anatomy = network.anatomy
+    groups: dict[str, list[Tensor]] = {"backbone": [], "rest": [], "matrices": [], "delicate": []}
     for name, weight in network.named_parameters():
-        if name.startswith("encoder.resnet."):
-            groups["resnet"].append(weight)
-        elif recipe.quick and weight.ndim > 1 and len(weight) > 1:
-            # No BatchNorm follows keys and values, and at the full rate they would saturate the softmax.
-            groups["attention" if name.startswith(("astm.query.", "astm.memory.")) else "matrices"].append(weight)
+        if anatomy.matches(anatomy.backbone, name):
+            groups["backbone"].append(weight)
+        elif recipe.quick and weight.ndim > 1 and len(weight) > MOST_ADAM_ROWS:
+            groups["delicate" if anatomy.matches(anatomy.delicate, name) else "matrices"].append(weight)
         else:
             groups["rest"].append(weight)
 
     def rates(**factors: float) -> list[dict[str, Any]]:
         return [{"params": groups[name], "lr": lr * share, "peak": lr * share} for name, share in factors.items()]
 
-    if recipe.quick:
-        return [torch.optim.Adam(rates(resnet=0.01, rest=1)), Muon(rates(matrices=5, attention=1.5))]
-    return [torch.optim.Adam(rates(resnet=0.1, rest=1))]
+    adam = torch.optim.Adam(rates(backbone=recipe.backbone_rate, rest=1))
+    return [adam, Muon(rates(matrices=5, delicate=1.5))] if recipe.quick else [adam]
 
 
 def rate_factor(recipe: Recipe, epoch: float, run_progress: float) -> float:

@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
 from torch import distributed
 
 Value = TypeVar("Value")
+
+WAIT = timedelta(hours=6)  # For the leader, which may be filling a large cache.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,15 @@ class Ranks:
             distributed.broadcast_object_list(box, device=self.device)
         return box[0]
 
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """The other ranks enter the block once the leader has left it."""
+        if not self.leads:
+            self.agree(None)
+        yield
+        if self.leads:
+            self.agree(None)
+
 
 @contextmanager
 def join_ranks() -> Iterator[Ranks]:
@@ -40,7 +52,7 @@ def join_ranks() -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks(device)
         return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=WAIT)
     try:
         yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
     finally:

@@ -1,4 +1,4 @@
-"""What a training run does: its settings, and the stages of the two recipes."""
+"""What a training run does: its settings, and the stages of each recipe."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +25,7 @@ class Recipe:
     stages: tuple[Stage, ...]
     lr: float
     quick: bool = False  # Muon, one linear decay over all stages, and zoom, rotation and colour changes.
+    backbone_rate: float = 0.1  # Of `lr`.
 
 
 RECIPES = {
@@ -42,8 +43,12 @@ RECIPES = {
         ),
         2e-3,
         quick=True,
+        backbone_rate=0.01,
     ),
 }
+
+# Its batch counts key frames, and its epochs are passes over the cached views.
+LITE_RECIPE = Recipe((Stage(frames=2, batch=12, epochs=6, share=1),), 2e-3, quick=True, backbone_rate=0.1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,10 @@ class Settings:
     minutes: float | None = None
     holdout: float = 0.1
     seed: int = 0
+    network: str | None = None
+    teacher: Path | None = None
+    shallow_file: Path | None = None
+    cache: Path | None = None
 
     def __post_init__(self) -> None:
         check_size(self.size, smallest=64)
@@ -80,9 +89,36 @@ class Settings:
         for name in ("epochs", "batch", "lr", "minutes"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise InputError(f"--{name} is {value}. Give a number above zero.")
+        if self.network not in (None, "paper", "lite"):
+            raise InputError(f"There is no network {self.network!r}. Choose paper or lite.")
+        if self.teacher and not self.videos:
+            raise InputError("A --teacher labels footage. Give that as --videos.")
+        if self.shallow_file and (self.ckpt or self.new_network != "lite"):
+            raise InputError("--shallow-file is for a new lite network. Leave it out.")
+        if not self.ckpt:
+            self.check_fits(self.new_network)
+
+    def check_fits(self, network: str) -> None:
+        given = {"--backbone": self.backbone, "--stage": self.stage, "--recipe": self.recipe != "paper"}
+        if network == "lite" and (unfit := [option for option, value in given.items() if value]):
+            raise InputError(f"{unfit[0]} is for the paper's network. Leave it out for lite.")
+
+    @property
+    def new_network(self) -> str:
+        """The network to make if there is no `ckpt`."""
+        return self.network or ("lite" if self.teacher else "paper")
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether there are earlier weights, of the network or of its teacher, to set the result against."""
+        return bool(self.ckpt or self.teacher)
+
+    @property
+    def cache_folder(self) -> Path:
+        return self.cache or self.out / "cache"
 
     def stages(self) -> list[Stage]:
-        """The recipe's stages as these settings change them. Their shares add up to one."""
+        """The stages of the paper's network, as these settings change them."""
         stages = list(RECIPES[self.recipe].stages)
         if self.stage == 2:
             stages = [stage for stage in stages if stage.frames > 1]
@@ -93,6 +129,10 @@ class Settings:
                 for stage in stages
                 if stage.frames == 1 or stage.replay
             ]
+        return self.override(stages)
+
+    def override(self, stages: list[Stage]) -> list[Stage]:
+        """With these settings' epochs and batch, and shares that add up to one."""
         total = sum(stage.share for stage in stages)
         return [
             replace(

@@ -12,7 +12,7 @@ from runtime.files import atomic
 from .. import checkpoint
 from .recipe import Settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -25,17 +25,20 @@ class Position:
     best: float = -1.0
     total_steps: int = 0
     total_frames: int = 0
+    preparing: float = 0.0  # Seconds of the time budget that went into labelling and caching.
+    before: dict[str, float] | None = None  # The held-out scores at the start of a fine-tuning.
+    after: dict[str, float] | None = None  # Those of best.pth.
 
 
 def _describe(settings: Settings) -> dict[str, str]:
-    """The settings that shape the run. The output folder may move, and the time budget may change."""
+    """The settings that shape the run. Its folders may move, and the time budget may change."""
 
     def text(value: object) -> str:
         if isinstance(value, tuple):
             return " ".join(map(text, value))
         return str(value.resolve() if isinstance(value, Path) else value)
 
-    return {name: text(value) for name, value in asdict(settings).items() if name not in ("out", "minutes")}
+    return {name: text(value) for name, value in asdict(settings).items() if name not in ("out", "cache", "minutes")}
 
 
 def save_state(settings: Settings, content: dict[str, Any]) -> None:
@@ -51,8 +54,10 @@ def read_state(settings: Settings) -> dict[str, Any] | None:
             raise InputError(f"{settings.out} holds a best.pth that a new run would replace. Choose another --out.")
         return None
     content = checkpoint.read_tensors(path)
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise InputError(f"{path} is not a training state of format {FORMAT}. Upgrade, or choose another --out.")
+    if not isinstance(content, dict) or content.get("format") not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."
+        )
     for name, value in _describe(settings).items():
         if (earlier := content["settings"].get(name, value)) != value:
             raise InputError(

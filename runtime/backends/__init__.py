@@ -26,16 +26,18 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def open_backend(path: Path, device: str | None, threads: int | None) -> Backend:
+def open_backend(path: Path, device: str | None, threads: int | None, library: str | None = None) -> Backend:
     """Without a `device`, the first GPU if the file's library can use one, and otherwise the CPU."""
     check_device(device)
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
+    if library and path.suffix.lower() != ".onnx":
+        raise InputError(f"Only an .onnx file has a choice of library. Leave it out for {path}.")
     match path.suffix.lower():
         case ".onnx":
-            from .onnxruntime import open_onnx
+            from .onnx_file import open_onnx
 
-            return open_onnx(path, device, threads)
+            return open_onnx(path, device, threads, library)
         case ".pt2":
             from .pytorch import open_pt2
 

@@ -1,7 +1,5 @@
 """An ONNX file as a CPU runs it fastest."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
@@ -11,15 +9,11 @@ from ...errors import InputError
 from .winograd import use_winograd
 
 
-def load_for_cpu(path: Path) -> bytes:
+def for_cpu(content: bytes, name: str = "The graph") -> bytes:
     try:
-        return for_cpu(path.read_bytes())
+        model = onnx.load_model_from_string(content)
     except DecodeError as error:
-        raise InputError(f"{path} is damaged, or not an ONNX file. Copy or export it again.") from error
-
-
-def for_cpu(content: bytes) -> bytes:
-    model = onnx.load_model_from_string(content)
+        raise InputError(f"{name} is damaged, or not an ONNX file. Copy or export it again.") from error
     widen(model)
     use_winograd(model)
     return model.SerializeToString()

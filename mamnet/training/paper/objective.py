@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..folding import fold_batch_norm
-from ..losses import motion_loss, saliency_loss
-from ..network import MMN, WIDTH, Features, Head, Unit, resize
-from ..resize_conv import STRIDES, ResizeConv
-from .batches import Batch
+from ...folding import fold_batch_norm
+from ...losses import motion_loss, saliency_loss
+from ...network import MMN, WIDTH, Features, Head, Unit, resize
+from ...resize_conv import STRIDES, ResizeConv
+from .batches import Batch, collate
 
 
 class Objective(nn.Module):
@@ -46,6 +46,10 @@ class Objective(nn.Module):
     def predict(self, batch: Batch) -> Tensor:
         """Saliency (N, S, S)."""
         return self.logits(self.network.saliency_head, [self.pyramid(batch)])[:, 0].sigmoid()
+
+    def predict_clip(self, clip: Tensor) -> Tensor:
+        frames = clip.cpu().numpy()
+        return self.predict(collate([(frames, frames[..., 0], [False] * len(frames))]).to(clip.device))
 
     def pyramid(self, batch: Batch) -> list[Tensor]:
         """D3, D2, D1, or D2, D1 at stride 8."""

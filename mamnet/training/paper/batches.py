@@ -8,15 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runtime.images import read_image
-
-from ..datasets import Video, read_mask
-from ..network import neighbours
-from .augment import augment
-from .corpus import Corpus, as_stills
-from .recipe import Stage
-
-Window = tuple[Video, list[int]]
+from ...network import neighbours
+from ..augment import augment
+from ..corpus import Corpus, as_stills, read_window, windows
+from ..recipe import Stage
 
 
 class Batch(NamedTuple):
@@ -50,19 +45,6 @@ def collate(clips: list[tuple[np.ndarray, np.ndarray, list[bool]]]) -> Batch:
     return Batch(*pixels, *indices)
 
 
-def windows(video: Video, frames: int) -> list[Window]:
-    """Every run of `frames` frames that has a label. A shorter video is one window."""
-    starts = range(max(len(video.frames) - frames, 0) + 1)
-    runs = (list(range(start, min(start + frames, len(video.frames)))) for start in starts)
-    return [(video, run) for run in runs if any(video.labels[index] for index in run)]
-
-
-def read_window(video: Video, run: list[int]) -> tuple[list[np.ndarray], list[np.ndarray], list[bool]]:
-    labels = [video.labels[index] for index in run]
-    masks = [read_mask(label) if label else np.zeros((1, 1), np.uint8) for label in labels]
-    return [read_image(video.frames[index]) for index in run], masks, [label is not None for label in labels]
-
-
 class Batches(Dataset[Batch]):
     """Step -> this rank's batch."""
 
@@ -76,7 +58,8 @@ class Batches(Dataset[Batch]):
         self.steps_per_epoch = math.ceil(len(self.windows) / (stage.batch * ranks))
         self.stills = corpus.stills
         # Objects fill less of a video frame than of a photograph, so replay favours the small ones.
-        weights = np.array([1 / (0.1 + corpus.area[label]) for still in self.stills for label in still.labels if label])
+        areas = [corpus.extent[label].area for still in self.stills for label in still.labels if label]
+        weights = 1 / (0.1 + np.array(areas))
         self.replay_odds = weights / weights.sum()
 
     def __len__(self) -> int:

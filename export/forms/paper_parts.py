@@ -1,4 +1,4 @@
-"""Parts of the network in a form that gives the same result with less work. They take modules with folded BatchNorm."""
+"""Parts of the paper's network that give the same result with less work. They take modules with folded BatchNorm."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mamnet.network import WIDTH, DecoderStage, Head, Normalise, resize
+from mamnet.network import WIDTH, DecoderStage, Head, resize
 from mamnet.resize_conv import ResizeConv
 from runtime.clips import CLIP_FRAMES
 
@@ -19,24 +19,6 @@ def stack_convs(convs: Sequence[nn.Conv2d]) -> nn.Conv2d:
     stacked.weight = nn.Parameter(weight)
     stacked.bias = nn.Parameter(torch.cat([conv.get_parameter("bias") for conv in convs]))
     return stacked
-
-
-class RowNormalise(nn.Module):
-    """`Normalise` on whole rows. Broadcasting over three channels at a time is ten times slower on a CPU."""
-
-    gain: Tensor
-    offset: Tensor
-
-    def __init__(self, normalise: Normalise, size: int) -> None:
-        super().__init__()
-        self.size = size
-        self.register_buffer("gain", normalise.gain.flatten().repeat(size), persistent=False)
-        self.register_buffer("offset", normalise.offset.flatten().repeat(size), persistent=False)
-
-    def forward(self, frames: Tensor) -> Tensor:
-        # The cast comes first, as TensorRT can do nothing else with uint8.
-        rows = frames.type_as(self.gain).reshape(-1, self.size * 3) * self.gain + self.offset
-        return rows.reshape(-1, self.size, self.size, 3).permute(0, 3, 1, 2)
 
 
 def for_each_frame(x: Tensor) -> Tensor:

@@ -1,0 +1,214 @@
+"""The lite network. A large encoder sees one key frame of a clip, and every frame reads what it found from memory.
+
+Shapes: B clips of T frames, K key frames, N frames in all, S the input size, and h = S / 16.
+"""
+
+import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from runtime.errors import require
+
+from ..base import Anatomy, Network
+from ..network import FFS, WIDTH, Normalise, Unit, resize
+from .encoders import STRIDE, DeepEncoder, ShallowEncoder
+
+KEY_FRAME = 1
+TOKEN, KEY, VALUE, FINE = 128, 64, 96, 16
+
+
+def enlarge(x: Tensor) -> Tensor:
+    return F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=False)
+
+
+class Selector(nn.Module):
+    """Decides which of the things that the deep encoder saw are salient: its tokens -> values (K, h·h, 96)."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reduce = nn.Linear(DeepEncoder.CHANNELS, TOKEN)
+        self.places = nn.Parameter(0.1 * torch.randn(1, TOKEN, 6, 6))  # Resized to the grid of tokens.
+        block = require("timm.models.vision_transformer").Block
+        self.blocks = nn.Sequential(*(block(TOKEN, num_heads=2, mlp_ratio=3, qkv_bias=True) for _ in range(2)))
+        for layer in self.blocks:
+            layer.attn.fused_attn = False  # Plain products train twice as fast on a CPU.
+        self.norm = nn.LayerNorm(TOKEN)
+        self.value = nn.Linear(TOKEN, VALUE)
+
+    def positions(self, side: int) -> Tensor:
+        """(1, 1 + h·h, 128). The class token has no place."""
+        return F.pad(resize(self.places, (side, side)).flatten(2), (1, 0)).transpose(1, 2)
+
+    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.value(self.norm(self.blocks(self.reduce(tokens) + positions)[:, 1:]))
+
+
+class MemoryRead(nn.Module):
+    """The paper's ASTM, with the key frame as the memory.
+
+    Each position of a frame attends over the key frame's positions that look like it and lie near it. It reads their
+    values, and their keys too, from which the decoder can tell how well the two frames agree.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        channels = ShallowEncoder.CHANNELS[-1]
+        self.key = nn.Conv2d(channels, KEY, 1)
+        self.log_sharpness = nn.Parameter(torch.tensor(20.0).log())
+        self.log_distance_cost = nn.Parameter(torch.tensor(80.0).log())
+        self.reduce = Unit(VALUE + KEY + channels, VALUE, 1)
+
+    def keys(self, features: Tensor) -> Tensor:
+        """(N, 96, h, h) -> (N, h·h, 64), centred and of unit variance."""
+        return F.layer_norm(self.key(features).flatten(2).transpose(1, 2), (KEY,))
+
+    def closeness(self, side: int) -> Tensor:
+        """(h·h, h·h): zero between a position and itself, and falling with the square of their distance."""
+        steps = torch.arange(side, device=self.log_distance_cost.device) / side
+        places = torch.cartesian_prod(steps, steps)
+        distances = (places[:, None] - places).square().sum(2).type_as(self.log_distance_cost)
+        return -self.log_distance_cost.exp() * distances
+
+    def forward(self, features: Tensor, own: Tensor, keys: Tensor, values: Tensor, closeness: Tensor) -> Tensor:
+        """A frame's features and `own` keys, with its key frame's `keys` and `values` -> (N, 96, h, h).
+
+        The axes before the positions broadcast, so the frames of a clip can share one key frame's tensors.
+        """
+        likeness = own @ (keys * (self.log_sharpness.exp() / KEY)).transpose(-2, -1)
+        read = (likeness + closeness).softmax(-1) @ torch.cat([values, keys], -1)
+        read = read.reshape(-1, *features.shape[2:], VALUE + KEY).permute(0, 3, 1, 2)
+        return self.reduce(torch.cat([read, features], 1))
+
+
+class Decoded(NamedTuple):
+    """A frame at stride 2: its features (N, 16, ., .), and the logits of the four pixels at each position."""
+
+    features: Tensor
+    logits: Tensor
+
+
+class Decoder(nn.Module):
+    """From the memory read at stride 16 to single pixels, taking in the shallow encoder's levels on the way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        at_2, at_4, at_8, _ = ShallowEncoder.CHANNELS
+        self.split = Unit(VALUE, 4 * WIDTH, 1)
+        self.fuse = FFS(at_8)
+        self.merge8 = Unit(2 * WIDTH, 48, 3)
+        self.narrow8 = Unit(48, 32, 3)
+        self.merge4 = nn.Sequential(Unit(32 + at_4, 32, 3), nn.Conv2d(32, FINE, 3, padding=1))
+        self.detail = nn.Conv2d(at_2, FINE, 1, bias=False)
+        self.merge2 = Unit(FINE, FINE, 3)
+        self.out = nn.Conv2d(FINE, 4, 3, padding=1)
+
+    def coarse(self, read: Tensor, level8: Tensor) -> Tensor:
+        """-> (N, 32, 2h, 2h)."""
+        high = F.pixel_shuffle(self.split(read), 2)
+        return self.narrow8(self.merge8(torch.cat([high, self.fuse(level8, high)], 1)))
+
+    def fine(self, coarse: Tensor, level4: Tensor, level2: Tensor) -> Decoded:
+        x = self.merge4(torch.cat([enlarge(coarse), level4], 1))
+        x = self.merge2(F.relu(enlarge(x) + self.detail(level2)))
+        return Decoded(x, self.out(x))
+
+
+class MotionHead(nn.Module):
+    """Two frames -> logits (N, 4, S / 2, S / 2) of the pixels that the objects entered or left."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mix = Unit(FINE + 8, FINE, 1)
+        self.out = nn.Conv2d(FINE, 4, 3, padding=1)
+
+    def forward(self, first: Decoded, second: Decoded) -> Tensor:
+        a, b = first.logits.sigmoid(), second.logits.sigmoid()
+        return self.out(self.mix(torch.cat([(first.features - second.features).abs(), (a - b).abs(), a + b], 1)))
+
+
+def neighbouring_pairs(decoded: Decoded, frames: int) -> tuple[Decoded, Decoded]:
+    """Clips of `frames` frames, end to end -> the first and the second frame of each pair of neighbours."""
+
+    def take(part: slice) -> Decoded:
+        return Decoded(*(x.reshape(-1, frames, *x.shape[1:])[:, part].reshape(-1, *x.shape[1:]) for x in decoded))
+
+    return take(slice(0, -1)), take(slice(1, None))
+
+
+def to_pixels(logits: Tensor) -> Tensor:
+    """(N, 4, S / 2, S / 2) -> (N, 1, S, S)."""
+    return F.pixel_shuffle(logits, 2)
+
+
+class Lite(Network):
+    """The reference form."""
+
+    name = "lite"
+    backbone = "dinov2-small"
+    anatomy = Anatomy(
+        backbone=r"deep\.|shallow\.",
+        delicate=r"memory\.key\.",
+        residual=r"shallow\..*\.pw_proj\.",
+        never_int8=r"deep\.patches|selector\.|memory\.key|decoder\.(fuse\.conv_h|out)|motion_head\.",
+        group=r"(deep|shallow)\.blocks\.\d+|\w+\.\w+",
+        attention=("memory.key", "memory.reduce.conv"),
+    )
+    motion_head: MotionHead | None
+    FORMAT = 1
+
+    def __init__(self, motion: bool = False) -> None:
+        super().__init__()
+        self.register_buffer("lite_format", torch.tensor(self.FORMAT))  # It names the network in any checkpoint.
+        self.every_frame_is_key = False
+        self.normalise = Normalise()
+        self.deep = DeepEncoder()
+        self.shallow = ShallowEncoder()
+        self.selector = Selector()
+        self.memory = MemoryRead()
+        self.decoder = Decoder()
+        self.motion_head = MotionHead() if motion else None
+        # For training alone: rough maps from the values and from stride 8, which give early layers their own loss.
+        self.rough16, self.rough8 = nn.Linear(VALUE, 1), nn.Conv2d(32, 1, 1)
+
+    def decode(self, frames: Tensor, tokens: Tensor, keys: Tensor, key_of: Tensor) -> tuple[Tensor, Tensor, Decoded]:
+        """The selector's values, and the decoder's features at stride 8 and at its end.
+
+        Of the normalised `frames`, those at `keys` are key frames and have `tokens`. The last `len(key_of)` frames
+        are decoded, and `key_of` says which of the key frames each reads.
+        """
+        side, wanted = frames.shape[-1] // STRIDE, slice(len(frames) - len(key_of), None)
+        levels = self.shallow(frames)
+        values, own = self.selector(tokens, self.selector.positions(side)), self.memory.keys(levels[-1])
+        level2, level4, level8, level16 = (level[wanted] for level in levels)
+        read = self.memory(level16, own[wanted], own[keys][key_of], values[key_of], self.memory.closeness(side))
+        coarse = self.decoder.coarse(read, level8)
+        return values, coarse, self.decoder.fine(coarse, level4, level2)
+
+    def decode_clips(self, clips: Tensor) -> Decoded:
+        """uint8 RGB (B, T, S, S, 3) -> the B·T frames."""
+        frames = self.normalise(clips.flatten(0, 1))
+        sharing = 1 if self.every_frame_is_key else clips.shape[1]
+        numbers = torch.arange(len(frames), device=clips.device)
+        keys = numbers[min(KEY_FRAME, sharing - 1) :: sharing]
+        return self.decode(frames, self.deep(frames[keys]), keys, numbers // sharing)[2]
+
+    def forward(self, clips: Tensor) -> Tensor:
+        return to_pixels(self.decode_clips(clips).logits).reshape(clips.shape[:4]).sigmoid()
+
+    def motion(self, clips: Tensor) -> Tensor:
+        if self.motion_head is None:
+            raise ValueError("This network has no motion head.")
+        logits = self.motion_head(*neighbouring_pairs(self.decode_clips(clips), clips.shape[1]))
+        return to_pixels(logits).reshape(len(clips), -1, *clips.shape[2:4]).sigmoid()
+
+    def add_motion_head(self) -> None:
+        self.motion_head = MotionHead()
+
+    def streamed(self) -> "Lite":
+        """A stream has no clips, so each frame is its own key frame. The weights are shared with this network."""
+        twin = copy.copy(self)
+        twin.every_frame_is_key = True
+        return twin

@@ -1,0 +1,50 @@
+"""OpenVINO, on the CPU. It is faster than ONNX Runtime for the lite network, and can compute in bfloat16."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from ...errors import BackendError
+from ...spec import Spec
+from ..cpu import CpuRunner, usable_cores
+from .library import core, has_bfloat16, library_name
+
+
+def openvino_runner(spec: Spec, model: bytes, threads: int | None = None) -> CpuRunner:
+    """It runs a batch clip by clip: a CPU gains nothing from a batch, and fixed shapes get faster kernels."""
+    bfloat16 = spec.bfloat16 and has_bfloat16()
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
+        "INFERENCE_NUM_THREADS": threads or usable_cores(),
+        "ENABLE_CPU_PINNING": False,  # Several engines or processes would all be pinned to the same cores.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Only what the graph says is INT8 may be.
+    }
+    with _explained("load"):
+        graph = core().read_model(model, b"")
+        graph.reshape({name: list(tensor.at(1)) for name, tensor in spec.inputs.items()})
+        request = core().compile_model(graph, "CPU", settings).create_infer_request()
+    one_at_a_time = threading.Lock()
+
+    def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        batch = len(next(iter(inputs.values())))
+        outputs = {name: np.empty(tensor.at(batch), np.float32) for name, tensor in spec.outputs.items()}
+        with one_at_a_time, _explained("run"):
+            for index in range(batch):
+                results = request.infer({name: x[index : index + 1] for name, x in inputs.items()}, share_outputs=True)
+                for name, output in outputs.items():
+                    output[index] = results[name][0]
+        return outputs
+
+    return CpuRunner(spec, library_name() + (", bfloat16" if bfloat16 else ""), run)
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().rpartition("\n")[2][:300].rstrip(". ")  # The lines before it name source files.
+        raise BackendError(f"OpenVINO cannot {action} the engine ({cause}). Copy or export it again.") from error
