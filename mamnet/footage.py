@@ -10,12 +10,12 @@ import numpy as np
 
 from runtime.clips import CLIP_FRAMES
 from runtime.images import list_images, read_image, resize
-from runtime.video.discovery import find_inputs
+from runtime.video.reading.discovery import find_inputs
 
 from .datasets import Video, find_videos, holds_data_set
 
 if TYPE_CHECKING:
-    from runtime.video.source import Source
+    from runtime.video.reading.source import Source
 
 SEEK_SECONDS = 5  # Between clips further apart than this, seeking is faster than decoding.
 
@@ -72,7 +72,7 @@ def most_clips(source: Video | Path) -> int:
 
 
 def _open(path: Path) -> "Source":
-    from runtime.video.source import Source  # Only video files need PyAV.
+    from runtime.video.reading.source import Source  # Only video files need PyAV.
 
     return Source(str(path))
 

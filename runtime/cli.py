@@ -1,8 +1,11 @@
 """`mam-run`."""
 
+import logging
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,6 +16,20 @@ from .errors import InputError
 from .video.settings import Settings
 
 Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes"]
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def _warnings_shown(log: logging.Logger) -> Iterator[None]:
+    log.addHandler(handler := _Warnings())
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 @command
@@ -47,11 +64,12 @@ def main(
     """Turn videos into masks, overlays, cut-outs or boxes. Ctrl-C ends a live source and keeps the recording."""
     from .engine import Engine
     from .video.batch import process_all
-    from .video.discovery import display_name, find_inputs, is_local
-    from .video.job import process
+    from .video.job import log, process
+    from .video.reading.discovery import survey
+    from .video.reading.locations import is_folder
 
     settings = Settings(mode, format, background, fps, hardware)
-    with progress_bar() as bar:
+    with _warnings_shown(log), progress_bar() as bar:
         frames_bar = bar.add_task("Frames", total=None, visible=not ray)
 
         def progress(done: int, total: int | None) -> None:
@@ -61,7 +79,7 @@ def main(
 
         if not output.endswith(("/", os.sep)) and not Path(output).is_dir():
             source = inputs[0]
-            if len(inputs) > 1 or ray or (is_local(source) and find_inputs(Path(source)) != [Path(source)]):
+            if len(inputs) > 1 or ray or (is_folder(source) and list(survey(Path(source)).entries) != [Path(source)]):
                 raise InputError(
                     f"Several inputs, or --ray, need a folder as output. Give -o {output}/ with the slash."
                 )
@@ -78,8 +96,10 @@ def main(
             counts[outcome.status] += 1
             if outcome.status == "done":
                 say(f"Wrote {outcome.task.output}: {outcome.frames} frames")
+                if outcome.message:
+                    log.warning(outcome.message)
             elif outcome.status != "skipped":
-                name = display_name(outcome.task.source)
+                name = outcome.task.name
                 named = name in outcome.message or outcome.status == "stale"
                 problems.append(f"error: {outcome.message}" if named else f"error: {name}: {outcome.message}")
     say(

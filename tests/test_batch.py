@@ -9,8 +9,9 @@ import pytest
 
 from runtime import BackendError, InputError
 from runtime.cli import main
-from runtime.video.batch import Worker, process_all
-from runtime.video.cluster import place_workers, private_ray
+from runtime.video.batch import process_all
+from runtime.video.batches.cluster import place_workers, private_ray
+from runtime.video.batches.worker import Worker
 from runtime.video.settings import Settings
 
 from .helpers import BIN, ball, invoke, snapshot, write_image, write_toy_engine

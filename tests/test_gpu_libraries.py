@@ -22,8 +22,8 @@ from runtime.backends.onnxruntime.sessions import CUDA, new_session, session_opt
 from runtime.backends.pytorch import program as torch_program
 from runtime.backends.pytorch.gpu_support import require_torch_cuda
 from runtime.spec import Spec
-from runtime.video.codecs import NVENC, choose_codec
-from runtime.video.source import Source
+from runtime.video.reading.source import Source
+from runtime.video.writing.codecs import NVENC, choose_codec
 
 from .fake_gpu import fake_driver, on_cpu, queue_network
 from .helpers import ROOT, noise, python

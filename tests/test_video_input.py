@@ -9,8 +9,8 @@ import pytest
 
 from runtime import InputError
 from runtime.images import resize
-from runtime.video.discovery import display_name, stem_of
-from runtime.video.source import Source
+from runtime.video.reading.locations import display_name, stem_of
+from runtime.video.reading.source import Source
 
 from .helpers import ball, noise, write_image
 from .videos import balls, ffmpeg, needs_ffmpeg, write_video

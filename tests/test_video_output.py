@@ -267,7 +267,7 @@ def test_stopping_a_live_source_keeps_the_recording(engine, broadcast, tmp_path)
 
 
 def test_losing_a_live_source_keeps_the_recording_and_says_so(engine, broadcast, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.video.source.TIMEOUT", 2.0)
+    monkeypatch.setattr("runtime.video.reading.containers.TIMEOUT", 2.0)
     with live_stream(broadcast) as url, pytest.raises(InputError, match="frames before that are in") as caught:
         process(url, tmp_path / "a.mp4", engine)
     assert "secret" not in str(caught.value)

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from runtime.video.batch import process_all
-from runtime.video.cluster import private_ray
+from runtime.video.batches.cluster import private_ray
 
 engine, video = map(Path, sys.argv[1:])
 with tempfile.TemporaryDirectory() as work, private_ray() as ray:

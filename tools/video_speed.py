@@ -20,9 +20,9 @@ from runtime import Engine
 from runtime.backends.cpu import CpuRunner
 from runtime.images import list_images, read_image, resize
 from runtime.spec import Spec
-from runtime.video.codecs import X264
 from runtime.video.job import process
 from runtime.video.settings import Settings
+from runtime.video.writing.codecs import X264
 
 
 def encode(path: Path, frames: Iterable[av.VideoFrame]) -> None:

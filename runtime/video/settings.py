@@ -33,6 +33,10 @@ class Settings:
         if self.fps is not None and not 0.01 <= self.fps <= 1000:
             raise InputError(f"--fps is {self.fps}. Give 0.01 to 1000.")
 
+    @property
+    def keeps_audio(self) -> bool:
+        return self.format not in ("png", "jsonl")
+
     def format_for(self, is_image: bool) -> str:
         if self.format or self.mode == "boxes":
             return self.format or "jsonl"

@@ -1,48 +1,66 @@
-"""Running the stages of a pipeline side by side."""
+"""Running work side by side. Threads hand each other items through channels, and share nothing else."""
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
+Stopped = Callable[[], bool]
 
 _POLL = 0.05
 _END = object()
 
 
-def ahead(items: Iterable[Item], depth: int, stop: threading.Event | None = None) -> Generator[Item, None, None]:
-    """Produce `items` in a thread, at most `depth` ahead. An error arrives in its place. `stop` ends it early."""
-    ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
-    abandoned = threading.Event()
+class _Abandoned(Exception):
+    """The receiver has left, so the sender may stop."""
 
-    def put(item: object, error: BaseException | None = None) -> bool:
-        while not abandoned.is_set():
+
+class Channel(Generic[Item]):
+    """A queue of at most `depth` items, for one receiver."""
+
+    def __init__(self, depth: int) -> None:
+        self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
+        self._abandoned = threading.Event()
+
+    def feed(self, items: Iterable[Item]) -> threading.Thread:
+        """Send `items` from a new thread, and then their end or their error. That thread also closes a generator."""
+
+        def send() -> None:
+            with suppress(_Abandoned):
+                try:
+                    try:
+                        for item in items:
+                            self.put(item)
+                    finally:
+                        if isinstance(items, Generator):
+                            items.close()
+                except BaseException as error:
+                    self._put(_END, None if isinstance(error, _Abandoned) else error)
+                else:
+                    self._put(_END, None)
+
+        thread = threading.Thread(target=send, daemon=True)
+        thread.start()
+        return thread
+
+    def put(self, item: Item) -> None:
+        """Wait for room. Only for use within the items of a `feed`, which ends if the receiver has left."""
+        self._put(item, None)
+
+    def _put(self, item: object, error: BaseException | None) -> None:
+        while not self._abandoned.is_set():
             with suppress(queue.Full):
-                ready.put((item, error), timeout=_POLL)
-                return True
-        return False
+                return self._queue.put((item, error), timeout=_POLL)
+        raise _Abandoned
 
-    def produce() -> None:
-        iterator = iter(items)
-        try:
+    def receive(self, stopped: Stopped = lambda: False) -> Iterator[Item]:
+        """The items until their end, or until `stopped` or `abandon`. The sender's error arrives in its place."""
+        while not (stopped() or self._abandoned.is_set()):
             try:
-                all(put(item) for item in iterator)
-            finally:
-                if isinstance(iterator, Generator):
-                    iterator.close()
-            put(_END)
-        except BaseException as error:
-            put(None, error)
-
-    thread = threading.Thread(target=produce, daemon=True)
-    thread.start()
-    try:
-        while not (stop and stop.is_set()):
-            try:
-                item, error = ready.get(timeout=_POLL)
+                item, error = self._queue.get(timeout=_POLL)
             except queue.Empty:
                 continue
             if error:
@@ -50,19 +68,46 @@ def ahead(items: Iterable[Item], depth: int, stop: threading.Event | None = None
             if item is _END:
                 return
             yield item
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+
+def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
+    """Produce `items` in a thread, at most `depth` ahead. An error arrives in its place."""
+    channel = Channel[Item](depth)
+    thread = channel.feed(items)
+    try:
+        yield from channel.receive()
     finally:
-        abandoned.set()
-        # A reader may be stuck waiting for a camera or the network. It cleans up by itself once it returns.
-        thread.join(1 if stop else None)
+        channel.abandon()
+        thread.join()
 
 
-def interruptibly(work: Callable[[], Item], stop: threading.Event) -> Item:
-    """Run `work` where Ctrl-C cannot break into it. Ctrl-C sets `stop` instead, and `work` ends in its own way."""
+def unless_stopped(work: Callable[[], Item], stopped: Stopped) -> Item | None:
+    """The result of `work`, which may hang on a camera or the network. Once `stopped`, None, and it is left to end."""
+    channel = Channel[Item](2)
+    channel.feed(call() for call in [work])
+    try:
+        return next(channel.receive(stopped), None)
+    finally:
+        channel.abandon()
+
+
+def interruptibly(work: Callable[[Stopped], Item], stop: threading.Event | None) -> Item:
+    """Run `work` where Ctrl-C cannot break into it. It is told of Ctrl-C or `stop`, and ends in its own way.
+
+    `stop` is the caller's, and is only read.
+    """
+    interrupted = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(work)
-        while not future.done():
-            try:
-                wait([future], _POLL * 4)
-            except KeyboardInterrupt:
-                stop.set()
-        return future.result()
+        try:
+            future = pool.submit(work, lambda: interrupted.is_set() or bool(stop and stop.is_set()))
+            while not future.done():
+                try:
+                    wait([future], _POLL * 4)
+                except KeyboardInterrupt:
+                    interrupted.set()
+            return future.result()
+        finally:
+            interrupted.set()  # A signal's handler may also raise something else, such as SystemExit.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from .picture import BT601, BT709, FULL, LIMITED, RGB, UNSPECIFIED
+from ..picture import BT601, BT709, FULL, LIMITED, RGB, UNSPECIFIED
 
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and the two P3s.

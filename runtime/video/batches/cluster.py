@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-from ..backends import gpu_index
-from ..errors import BackendError, MamError, first_line, require
-from ..spec import read_spec
-from .batch import Outcome, Worker
+from ...backends import gpu_index
+from ...errors import BackendError, MamError, first_line, require
+from ...spec import read_spec
 from .naming import Task
+from .worker import Outcome, Worker, in_two_rounds
 
 RETRIES = 3
 
@@ -84,26 +84,28 @@ def spread(worker: Worker, tasks: Sequence[Task], address: str) -> Iterator[Outc
         worker, places = place_workers(worker, [node for node in ray.nodes() if node["Alive"]])
         remote = ray.remote(max_restarts=-1, max_task_retries=RETRIES, scheduling_strategy="SPREAD")(_Remote)
         actors = [remote.options(**place).remote(worker) for place in places[: len(tasks)]]
-        pool, unanswered = ray.util.ActorPool(actors), dict.fromkeys(tasks)
-        for task in tasks:
-            pool.submit(lambda actor, task: actor.do.remote(task), task)
-        reason = ""
-        while pool.has_next():
-            try:
-                outcome = pool.get_next_unordered()
-            except ray.exceptions.RayError as error:
-                reason = first_line(error)
-                continue
-            if isinstance(outcome, MamError):
-                raise outcome
-            del unanswered[outcome.task]
-            yield outcome
-        for task in unanswered:
-            yield Outcome(
-                task, "failed", f"Its worker failed on every try ({reason}). Run it without --ray to see why."
-            )
+        pool = ray.util.ActorPool(actors)
+        yield from in_two_rounds(lambda some: _run_on(pool, some), tasks)
     finally:
         for actor in actors:
             ray.kill(actor)
         if joined:
             ray.shutdown()
+
+
+def _run_on(pool: Any, tasks: Sequence[Task]) -> Iterator[Outcome]:
+    unanswered, reason = dict.fromkeys(tasks), ""
+    for task in tasks:
+        pool.submit(lambda actor, task: actor.do.remote(task), task)
+    while pool.has_next():
+        try:
+            outcome = pool.get_next_unordered()
+        except require("ray").exceptions.RayError as error:
+            reason = first_line(error)
+            continue
+        if isinstance(outcome, MamError):
+            raise outcome
+        del unanswered[outcome.task]
+        yield outcome
+    for task in unanswered:
+        yield Outcome(task, "failed", f"Its worker failed on every try ({reason}). Run it without --ray to see why.")

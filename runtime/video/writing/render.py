@@ -8,15 +8,17 @@ import av
 import cv2
 import numpy as np
 
-from ..errors import InputError
-from ..images import resize
-from .picture import FULL, LIMITED, RGB, Picture, convert, planes
-from .settings import MAP_MODES, Settings
-from .source import Source
+from ...errors import InputError
+from ...images import resize
+from ..picture import FULL, LIMITED, RGB, Picture, convert, planes
+from ..reading.locations import display_name
+from ..reading.source import Source
+from ..settings import MAP_MODES, Settings
 
 TINT, TINT_STRENGTH = "#ff3050", 0.5
 GREEN_SCREEN = "#00b140"
 BLUR = 1 / 60  # Of the frame's longer side.
+FAINTEST = 26  # Of 255. What is no more opaque than this is hard to see, but its colours could be brought back.
 
 _TO_LIMITED = np.linspace(16, 235, 256).round().astype(np.uint8)
 
@@ -49,6 +51,9 @@ class Renderer:
             return frame
         sources = planes(convert(picture.frame, self.layout, self.matrix))
         alphas = {shape: resize(small, *shape) for shape in {plane.shape for plane in sources}}
+        if self.mode != "overlay":
+            for alpha in alphas.values():
+                cv2.threshold(alpha, FAINTEST, 0, cv2.THRESH_TOZERO, alpha)
         for index, (source, target) in enumerate(zip(sources, targets, strict=False)):
             alpha = alphas[source.shape]
             if self.mode == "cutout":
@@ -91,10 +96,10 @@ def _load_backdrop(name: str) -> np.ndarray:
         graph.link_nodes(
             graph.add("color", color=name, size="2x2"), graph.add("format", "rgb24"), graph.add("buffersink")
         )
-    except av.FFmpegError as error:
+    except av.FFmpegError:
         raise InputError(
-            f"--background {name} is neither a file nor a colour. Give an image, a name or #rrggbb."
-        ) from error
+            f"--background {display_name(name)} is neither a file nor a colour. Give an image, a name or #rrggbb."
+        ) from None
     graph.configure()
     return graph.vpull().to_ndarray()
 

@@ -1,13 +1,12 @@
-"""The codec and its settings for each kind of output, and the GPU's decoder."""
+"""The codec and the container's settings for each kind of output."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import av
-from av.codec.hwaccel import HWAccel
 
-from .settings import MAP_MODES
+from ..settings import MAP_MODES
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,12 @@ X264_MAPS = {"preset": "ultrafast", "crf": "18", "x264-params": "cabac=1:deblock
 # Constant quality, with no target bit rate. FFmpeg's default profile for NVENC is Main, and x264's is High.
 NVENC = {"preset": "p4", "profile": "high", "rc": "vbr", "cq": "19", "b": "0"}
 VP9 = {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
+# Frames that an encoder holds back would be lost with a recording's process.
+NO_DELAY = {
+    "libx264": {"tune": "zerolatency"},
+    "h264_nvenc": {"bf": "0", "delay": "0"},
+    "libvpx-vp9": {"lag-in-frames": "0"},
+}
 
 
 def choose_codec(container: str, mode: str, width: int, height: int, gpu: int | None) -> Codec:
@@ -42,6 +47,21 @@ def choose_codec(container: str, mode: str, width: int, height: int, gpu: int | 
     return Codec("libx264", "yuv420p", x264)
 
 
+def without_delay(codec: Codec) -> Codec:
+    return replace(codec, options=codec.options | NO_DELAY.get(codec.name, {}))
+
+
+def muxer_options(container: str, live: bool) -> dict[str, str]:
+    """A recording is written in pieces of a second, each of which plays without an index at the end."""
+    # A silent audio track holds the video back for half a second at most.
+    prompt = {"flush_packets": "1", "max_interleave_delta": "500000"}
+    if container == "webm":  # Flushed in any case, since the pixel aspect is set in the header on the disk.
+        return prompt | {"cluster_time_limit": "1000"} if live else {"flush_packets": "1"}
+    if live:  # If it is finished, it becomes an ordinary file.
+        return prompt | {"movflags": "+hybrid_fragmented+empty_moov", "frag_duration": "1000000"}
+    return {"movflags": "+faststart", "movie_timescale": "90000"}
+
+
 @functools.cache
 def _nvenc_opens(width: int, height: int, gpu: int) -> bool:
     """Data centre GPUs have no encoder, and the others have limits on size."""
@@ -54,14 +74,3 @@ def _nvenc_opens(width: int, height: int, gpu: int) -> bool:
     except (av.FFmpegError, ValueError):
         return False
     return True
-
-
-@functools.cache
-def cuda_decoder(gpu: int) -> HWAccel | None:
-    """None where FFmpeg cannot use this GPU. PyAV falls back to software for a codec, but not for that."""
-    try:
-        decoder = HWAccel("cuda", str(gpu))
-        av.CodecContext.create("h264", "r", decoder)
-    except (av.FFmpegError, ValueError):
-        return None
-    return decoder

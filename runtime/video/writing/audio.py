@@ -1,0 +1,166 @@
+"""An output's audio tracks. Trouble with one never stops the video: the damage is left out, and a note says so."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.container import OutputContainer
+
+SAMPLE_RATE = 48000
+DRIFT = 0.1  # Seconds by which sound may stray from its timestamps before silence is added or sound is dropped.
+LONGEST_SILENCE = 60  # Seconds. In a file, a longer gap stays a gap in the timestamps.
+
+# Containers also accept codecs that players then cannot play from them.
+_COPIED = {
+    "mp4": ("aac", "mp3", "ac3", "eac3", "alac", "flac", "opus"),
+    "mov": ("aac", "mp3", "ac3", "eac3", "alac", "pcm_s16", "pcm_s24", "pcm_s32", "pcm_f32", "pcm_u8"),
+    "webm": ("opus", "vorbis"),
+}
+
+
+class Track:
+    """This base leaves the track out. `damaged` counts the packets that were lost."""
+
+    def __init__(self) -> None:
+        self.damaged = 0
+
+    def write(self, packet: av.Packet) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def notes(self) -> list[str]:
+        """Each continues "Audio track 1 of a.mp4"."""
+        return ["cannot be decoded, and is left out"]
+
+
+def add_track(container: OutputContainer, source: av.AudioStream, origin: Fraction | None) -> Track:
+    """`origin` is when a recording starts, in the source's seconds. For a file it is None."""
+    if source.codec_context is None:
+        return Track()
+    # A recording's header is written before its sound is known, and that sound may change its form at any time.
+    can_copy = origin is None and source.codec_context.sample_rate and source.codec_context.channels
+    track: _Written
+    if can_copy and source.codec_context.codec.canonical_name.startswith(_COPIED[container.format.name]):
+        track = _Copied(container, container.add_stream_from_template(source, opaque=True))
+    else:
+        track = _Encoded(container, source.codec_context, origin)
+    if source.language:
+        track.stream.metadata["language"] = source.language
+    return track
+
+
+class _Written(Track):
+    def __init__(self, container: OutputContainer, stream: Any) -> None:
+        super().__init__()
+        self._container, self.stream = container, stream
+
+    def notes(self) -> list[str]:
+        return [f"has damaged or misplaced packets, which are left out ({self.damaged})"] if self.damaged else []
+
+
+class _Copied(_Written):
+    _last_dts: int | None = None
+
+    def write(self, packet: av.Packet) -> None:
+        if packet.dts is None:
+            self.damaged += 1
+            return
+        # In the output's ticks, since two that differ in the input's may be rounded to the same.
+        scale = packet.time_base / self.stream.time_base
+        dts, duration = round(packet.dts * scale), round((packet.duration or 0) * scale)
+        if self._last_dts is not None and dts <= self._last_dts:
+            if self._last_dts - dts > max(duration, DRIFT / 2 / self.stream.time_base):
+                self.damaged += 1
+                return
+            dts = self._last_dts + 1  # Recorders repeat a timestamp now and then, which muxers refuse.
+        packet.stream, packet.time_base = self.stream, self.stream.time_base
+        packet.dts = packet.pts = self._last_dts = dts
+        packet.duration = duration
+        try:
+            self._container.mux(packet)
+        except (av.InvalidDataError, av.error.PatchWelcomeError):
+            self.damaged += 1
+
+
+class _Encoded(_Written):
+    """Sound of any rate and layout, which may change midway, becomes one unbroken track."""
+
+    def __init__(self, container: OutputContainer, decoder: av.AudioCodecContext, origin: Fraction | None) -> None:
+        stream: Any = container.add_stream("libopus" if container.format.name == "webm" else "aac", SAMPLE_RATE)
+        stream.layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(decoder.channels, "stereo")
+        stream.bit_rate = 96000 * stream.channels
+        super().__init__(container, stream)
+        self._decoder, self._origin = decoder, origin
+        self._form: tuple[str, str, int] | None = None
+        self._resampler: av.AudioResampler | None = None
+        self._channels, self._most_channels = stream.channels, 0
+        self._position: int | None = None if origin is None else 0  # Of the next sample in the output.
+
+    def write(self, packet: av.Packet) -> None:
+        for frame in self._decode(packet):
+            self._encode(frame)
+
+    def finish(self) -> None:
+        for frame in (*self._decode(None), *self._drain()):
+            self._encode(frame)
+        self._container.mux(self.stream.encode(None))
+
+    def notes(self) -> list[str]:
+        mixed = [f"is mixed down from {self._most_channels} channels to {self._channels}"]
+        return super().notes() + (mixed if self._most_channels > self._channels else [])
+
+    def _decode(self, packet: av.Packet | None) -> Iterator[av.AudioFrame]:
+        """Frames in the output's form, and silence for what is missing."""
+        try:
+            for frame in self._decoder.decode(packet):
+                time = None if frame.pts is None or packet is None else frame.pts * packet.time_base
+                yield from self._place(frame, time)
+        except (av.FFmpegError, ValueError):
+            self.damaged += packet is not None
+
+    def _place(self, frame: av.AudioFrame, time: Fraction | None) -> Iterator[av.AudioFrame]:
+        if (form := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._form:
+            yield from self._drain()
+            self._form, self._resampler = form, av.AudioResampler("fltp", self.stream.layout, SAMPLE_RATE)
+            self._most_channels = max(self._most_channels, frame.layout.nb_channels)
+        wanted = (self._position or 0) if time is None else round((time - (self._origin or 0)) * SAMPLE_RATE)
+        gap = wanted - (self._position or 0)
+        # A recording's first sound is placed exactly, and later sound is allowed the jitter of its timestamps.
+        allowed = DRIFT * SAMPLE_RATE if self._position else 0
+        if self._position is None or (self._origin is None and gap > LONGEST_SILENCE * SAMPLE_RATE):
+            self._position = wanted
+        elif gap < -allowed:
+            self.damaged += self._position > 0  # Sound from before a recording's first picture is no loss.
+            return
+        elif gap > allowed:
+            yield from self._silence(gap)
+        assert self._resampler
+        frame.pts = None
+        yield from self._resampler.resample(frame)
+
+    def _drain(self) -> list[av.AudioFrame]:
+        resampler, self._resampler, self._form = self._resampler, None, None
+        return [frame for frame in resampler.resample(None) if frame] if resampler else []
+
+    def _silence(self, samples: int) -> Iterator[av.AudioFrame]:
+        for start in range(0, samples, SAMPLE_RATE):
+            zeros = np.zeros((self._channels, min(samples - start, SAMPLE_RATE)), np.float32)
+            frame = av.AudioFrame.from_ndarray(zeros, "fltp", self.stream.layout.name)
+            frame.sample_rate = SAMPLE_RATE
+            yield frame
+
+    def _encode(self, frame: av.AudioFrame) -> None:
+        for plane in frame.planes:  # A damaged packet may decode to values that make the encoder fail.
+            samples = np.frombuffer(cast(bytes, plane), np.float32, frame.samples)
+            if not (np.abs(samples) < 100).all():
+                self.damaged += 1
+                for silence in self._silence(frame.samples):
+                    self._encode(silence)
+                return
+        position = self._position or 0
+        frame.pts, frame.time_base, self._position = position, Fraction(1, SAMPLE_RATE), position + frame.samples
+        self._container.mux(self.stream.encode(frame))
