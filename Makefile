@@ -13,10 +13,13 @@ TENSORRT_VERSIONS := 10.3.0 10.16.1.11 11.4.0.106
 .PHONY: demo test lint gpu bindings
 
 demo: .venv/installed
-	$(BIN)/mam-export --fp16 --out demo
+	mkdir -p demo
 	$(BIN)/python examples/sample_video.py demo/sample.mp4
-	$(BIN)/mam-run demo/sample.mp4 --engine demo/model.onnx -o demo/overlay.mp4 --overwrite
-	$(BIN)/mam-bench --engine demo/model.onnx --runs 5 --no-compile
+	set -e; for weights in lite starter; do \
+	  $(BIN)/mam-export --ckpt $$weights --fp16 --out demo/$$weights; \
+	  $(BIN)/mam-run demo/sample.mp4 --engine demo/$$weights/model.onnx -o demo/$$weights/overlay.mp4 --overwrite; \
+	  $(BIN)/mam-bench --engine demo/$$weights/model.onnx --runs 5 --no-compile; \
+	done
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -3,19 +3,37 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
+
+import torch
 
 from export.plan import build_plan, find_builder
 from mamnet.base import Network
+from mamnet.network import MMN
 from runtime import BackendError
+from runtime.backends.openvino import library as openvino
 from runtime.errors import require
 from runtime.spec import Spec, read_spec
 
 from .contenders import Contender, cause_of
 
+PAPERS_BACKBONE = "resnet101"
+
 # Gives the stock ONNX file of a precision.
 StockFile = Callable[[str], Path]
+
+
+def stock_network(network: Network) -> MMN:
+    """Users can get only the paper's network elsewhere. Beside any other, it is timed with seeded weights."""
+    if isinstance(network, MMN):
+        return network
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        seeded = MMN(PAPERS_BACKBONE).eval().requires_grad_(False)
+    for name, weight in seeded.named_parameters():
+        if name.endswith("bn3.weight"):  # This keeps activations at a trained scale, and so within FP16's range.
+            weight.fill_(0.25)
+    return seeded
 
 
 def baselines(
@@ -53,10 +71,13 @@ def _stock(precision: str, device: str, onnx_file: StockFile) -> list[Contender]
 
     graph = partial(onnx_file, precision)
     if device == "cpu":
-        return [
-            contender("ONNX Runtime", "onnxruntime", graph),
-            contender("OpenVINO", "openvino", partial(_for_openvino, graph)),
-        ]
+        exact = contender("OpenVINO", "openvino", partial(_for_openvino, graph))
+        field = [contender("ONNX Runtime", "onnxruntime", graph), exact]
+        if openvino.has_bfloat16():  # By default it then computes in that whatever is not INT8.
+            label, computed_in = ("16-bit", "fp16") if precision == "fp32" else ("INT8", "int8")
+            name = f"Stock {label}, OpenVINO's defaults"
+            field.append(replace(exact, name=name, kind="openvino-defaults", precision=computed_in))
+        return field
     plan = contender("TensorRT", "engine", partial(_plan, graph, device))
     return [
         plan,
@@ -69,8 +90,8 @@ def _stock(precision: str, device: str, onnx_file: StockFile) -> list[Contender]
 
 
 def _for_openvino(graph: Callable[[], Path]) -> Path:
-    if not find_spec("openvino"):
-        raise BackendError("OpenVINO is not installed. To compare with it: pip install --no-deps openvino")
+    if not openvino.installed():
+        raise BackendError("OpenVINO is not installed. To compare with it, install the cpu extra.")
     return graph()
 
 

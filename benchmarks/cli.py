@@ -14,7 +14,7 @@ from runtime.files import atomic, write_json
 from .tables import print_scores, print_speed
 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Record the result.")]
-Backbone = Annotated[Path | None, Option(help="The starter's ResNet-50, in place of the download.")]
+Backbone = Annotated[Path | None, Option(help="The shipped weights' encoder, in place of the download.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")]
 
 
@@ -57,7 +57,7 @@ def bench_main(
 def eval_main(
     data: Annotated[Path, Option(help="A labelled data set.")],
     engine: Annotated[list[Path] | None, Option(metavar="FILE...", help="Engine files, to set side by side.")] = None,
-    ckpt: Annotated[Path | None, Option(help="A checkpoint, or `starter`, run in PyTorch.")] = None,
+    ckpt: Annotated[Path | None, Option(help="A checkpoint, `lite` or `starter`, run in PyTorch.")] = None,
     pred: Annotated[Path | None, Option(help="A folder of <video>/<frame>.png.")] = None,
     split: Annotated[str, Option(help="The list to use in DAVIS's layout.")] = "val",
     size: Annotated[int, Option(help="The input size for --ckpt.")] = 288,

@@ -14,6 +14,7 @@ import numpy as np
 from runtime import BackendError, Engine, MamError
 from runtime.backends import gpu_index
 from runtime.backends.cpu import usable_cores
+from runtime.backends.openvino import library as openvino
 from runtime.clips import CLIP_FRAMES
 from runtime.cuda.driver import Device
 from runtime.cuda.runner import CudaRunner
@@ -34,7 +35,7 @@ class Runner:
 
 @dataclass(frozen=True)
 class Contender:
-    """`kind` is engine, inductor, polygraphy, onnxruntime, openvino, eager, eager-half or compiled.
+    """`kind` is engine, inductor, polygraphy, onnxruntime, openvino, openvino-defaults, eager, eager-half or compiled.
 
     `failure` says why its file could not be made.
     """
@@ -131,18 +132,13 @@ def _onnxruntime(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 
 @contextmanager
 def _openvino(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
-    import sys
-
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # Importing OpenVINO would report usage.
-    import openvino
-
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    model = openvino.Core().compile_model(contender.path, "CPU", settings)
+    settings = {} if contender.kind == "openvino-defaults" else {"INFERENCE_PRECISION_HINT": "f32"}
+    model = openvino.core().compile_model(contender.path, "CPU", settings)
 
     def run() -> np.ndarray:
         return model(clips)["saliency"]
 
-    yield Runner(f"OpenVINO {openvino.__version__.partition('-')[0]}", run, run)
+    yield Runner(openvino.library_name(), run, run)
 
 
 @contextmanager
@@ -190,7 +186,7 @@ _OPENERS = {
     **dict.fromkeys(["eager", "eager-half", "compiled"], _pytorch),
     "polygraphy": _polygraphy,
     "onnxruntime": _onnxruntime,
-    "openvino": _openvino,
+    **dict.fromkeys(["openvino", "openvino-defaults"], _openvino),
 }
 
 

@@ -18,21 +18,22 @@ from .contenders import Contender, Runner
 
 
 class ResultsCheck:
-    def __init__(self, network: Network, size: int) -> None:
-        self._network, self._size = network, size
+    def __init__(self, network: Network, size: int, stock: Network | None = None) -> None:
+        """`stock` is the baselines' network, if that is another."""
+        self._network, self._size, self._stock = network, size, stock or network
         self._reference = cache(self._compute_reference)
 
     def _clips(self, batch: int) -> np.ndarray:
         return np.stack([probes.scene(self._size, seed) for seed in range(batch)])
 
-    def _compute_reference(self, batch: int, stream: bool) -> parity.Maps:
-        return reference_maps(self._network.streamed() if stream else self._network, self._clips(batch), motion=False)
+    def _compute_reference(self, network: Network, batch: int, stream: bool) -> parity.Maps:
+        return reference_maps(network.streamed() if stream else network, self._clips(batch), motion=False)
 
     def fields(self, contender: Contender, runner: Runner) -> dict[str, Any]:
         """A row's `error` and, for our engines, `parity`. The runner must be open on the first probe clip."""
         engine = runner.engine if contender.ours else None
         if engine is None:
-            error = parity.compare({"saliency": runner.maps()}, self._reference(1, False))
+            error = parity.compare({"saliency": runner.maps()}, self._reference(self._stock, 1, False))
             return {"error": asdict(error), "parity": None}
         # One clip and a batch run on different kernels.
         errors = {batch: self._error(engine, batch) for batch in sorted({1, min(engine.spec.max_batch, 2)})}
@@ -43,7 +44,9 @@ class ResultsCheck:
         return fields
 
     def _error(self, engine: Engine, batch: int) -> parity.Error:
-        return parity.compare({"saliency": engine(self._clips(batch))}, self._reference(batch, engine.spec.stream))
+        return parity.compare(
+            {"saliency": engine(self._clips(batch))}, self._reference(self._network, batch, engine.spec.stream)
+        )
 
     def _second_opinion(self, contender: Contender, engine: Engine, batch: int) -> str:
         spec = replace(engine.spec, built_by=engine.backend.library)  # Another tool's plan does not name its builder.
@@ -51,5 +54,5 @@ class ResultsCheck:
         def on_cpu() -> Engine:
             return torch_engine(deploy(self._network, spec.size, spec.motion, spec.stream), spec)
 
-        case = make_case(spec, self._clips(batch), self._reference(batch, spec.stream), on_cpu)
+        case = make_case(spec, self._clips(batch), self._reference(self._network, batch, spec.stream), on_cpu)
         return ask_polygraphy(contender.path, None, spec, contender.device, case, evidence_folder(contender.path)).text

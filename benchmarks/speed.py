@@ -18,7 +18,7 @@ from runtime import Engine, InputError
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 
-from .baselines import baselines
+from .baselines import baselines, stock_network
 from .contenders import Contender, Runner, cause_of
 from .machine import describe_machine, peak_tmacs
 from .macs import deployed_gmacs, reference_gmacs
@@ -30,6 +30,7 @@ PUBLISHED = {
     "hardware": "i9-10900X and RTX 2080 Ti",
     "backbone": "resnet101",
     "size": 288,
+    "s_measure": 0.897,
     "gmacs": 83,
     "ms": 40,
     "batched_fps": 164,
@@ -68,14 +69,17 @@ def benchmark(
     for contender in [c for c in ours if c.path.suffix == ".pt2" and compiled and device != "cpu"]:
         ours.append(replace(contender, name=f"{contender.name} (Inductor)", kind="inductor"))
         own_specs[ours[-1].name] = own_specs[contender.name]
-    table = _Table(ResultsCheck(network, spec.size), own_specs, reference_gmacs(spec))
+    stock = stock_network(network)
+    stock_spec = Spec(spec.size, backbone=stock.backbone)
+    table = _Table(ResultsCheck(network, spec.size, stock), own_specs, reference_gmacs(stock_spec))
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(network, saved := Path(folder, "reference.pth"))
+        checkpoint.save(stock, saved := Path(folder, "reference.pth"))
         for batch in sorted({1, *batches}):
             say(f"Preparing the baselines for a batch of {batch}.")
             precisions = {s.precision for s in specs}
-            stock_spec = Spec(spec.size, batch, network=spec.network, backbone=spec.backbone)
-            entrants = ours + baselines(network, stock_spec, precisions, device, compiled, saved)
+            entrants = ours + baselines(
+                stock, replace(stock_spec, max_batch=batch), precisions, device, compiled, saved
+            )
             clips = np.stack([probes.scene(spec.size, seed) for seed in range(batch)])
             if compiled and device != "cpu":
                 torch.compiler.reset()  # After too many shapes, torch.compile would quietly run eagerly.
@@ -90,6 +94,7 @@ def benchmark(
         "device": device,
         "network": spec.network,
         "backbone": spec.backbone,
+        "stock": {"backbone": stock.backbone, "seeded": stock is not network},
         "size": spec.size,
         "runs": runs,
         "peak_tmacs": _peak(device),

@@ -5,12 +5,20 @@ from typing import Any
 
 from runtime.command import print_table
 
+_BITS = {"fp32": 32, "fp16": 16, "int8": 8}
+
+
+def speed_up(row: dict[str, Any], rows: list[dict[str, Any]]) -> float | None:
+    """Over the fastest baseline that has the row's precision or more."""
+    rivals = [other for other in rows if not other["ours"] and _BITS[other["precision"]] >= _BITS[row["precision"]]]
+    times = [other["host_to_host"]["median_ms"] for other in rivals]
+    return min(times) / row["host_to_host"]["median_ms"] if times else None
+
 
 def print_speed(result: dict[str, Any]) -> None:
     """The paper's Table III, for this machine."""
     rows, hardware, paper = result["rows"], result["hardware"], result["published"]
     on_gpu, batches = result["device"] != "cpu", list(rows[0]["fps"])
-    stock = [row["host_to_host"]["median_ms"] for row in rows if not row["ours"] and row["precision"] != "int8"]
 
     def latency(figures: dict[str, float] | None) -> str:
         return f"{figures['median_ms']:.4g} / {figures['p99_ms']:.4g}" if figures else ""
@@ -21,7 +29,7 @@ def print_speed(result: dict[str, Any]) -> None:
             f"{row['gmacs']:.1f}",
             *([latency(row["compute"])] if on_gpu else []),
             latency(row["host_to_host"]),
-            f"{min(stock) / row['host_to_host']['median_ms']:.2f}" if stock else "",
+            f"{ratio:.2f}" if (ratio := speed_up(row, rows)) else "",
             *(f"{row['fps'][batch]:.1f}" if batch in row["fps"] else "" for batch in batches),
             f"{row['peak_memory_mb']:.0f}" if row["peak_memory_mb"] is not None else "",
             f"{row['error']['mean']:.1e} / {row['error']['max']:.1e}" + (" FAILED" if row["parity"] is False else ""),
@@ -43,13 +51,18 @@ def print_speed(result: dict[str, Any]) -> None:
     header += [*(f"FPS\nbatch {batch}" for batch in batches), "Peak MB", "Error\nmean / max"]
     published = ["Paper (published, not measured here)", str(paper["gmacs"]), *[""] * on_gpu, str(paper["ms"])]
     where = hardware["gpu"] if on_gpu else f"{hardware['cpu']}, {hardware['cores']} cores"
-    size = result["size"]
+    size, network = result["size"], f"{result['network']} network ({result['backbone']})"
     print_table(
-        f"One clip of 4x{size}x{size}, {result['backbone']}, on {where}; {result['runs']} runs",
+        f"One clip of 4x{size}x{size}, {network}, on {where}; {result['runs']} runs",
         header,
         [*cells, published],
     )
-    print("Speed-up is over the fastest floating-point baseline that ran.")
+    print("Speed-up is over the fastest baseline that ran at the same precision or a higher one.")
+    if result["stock"]["seeded"]:
+        print(
+            f"The baselines are another network: the paper's {result['stock']['backbone']}, with seeded weights. Its "
+            f"published S-measure on DAVIS is {paper['s_measure']}. mam-eval gives that of these engines."
+        )
     print("Error is against PyTorch FP32, on a synthetic clip.")
     print(
         f"Published: {paper['backbone']} at {paper['size']}, on an {paper['hardware']}, "

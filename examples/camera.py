@@ -15,7 +15,7 @@ from runtime import Engine
 def frames(source: str) -> Iterator[np.ndarray]:
     capture = cv2.VideoCapture(int(source) if source.isdigit() else source)
     if not capture.isOpened():
-        sys.exit(f"Cannot open {source}")
+        sys.exit("Cannot open that camera, file or URL.")
     while (frame := capture.read()[1]) is not None:
         yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
 

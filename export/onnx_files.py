@@ -142,7 +142,10 @@ def _write_int8(job: Job, fp32: onnx.ModelProto, floating: Engine, unsafe: list[
             checked = job.check(written, engine, ON_CPU if cpu_only else SIMULATED, verdict)
         written.checked.append(f"{len(kept)} of {len(layers)} layers were kept in floating point to pass")
         written.details |= {"kept_in_float": kept, "ranges": job.options.ranges, "calibration_clips": len(clips)}
-        return _save(job, written, model, replace(cpu_spec, drift=checked.drift) if cpu_only else checked)
+        if cpu_only:
+            checked = replace(checked, cpu_only=True)
+            checked = replace(checked, bfloat16=_passes_in_bfloat16(job, written, model, checked))
+        return _save(job, written, model, checked)
 
     cpu = repaired("model.onnx", lambda keep: _on_cpu(cpu_graph(keep), cpu_spec))
     cpu_file = write(cpu_graph(cpu.kept), cpu.kept, cpu.verdict, cpu_only=True)

@@ -12,7 +12,7 @@ from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec
 
 from .gpu import optional_gpu
-from .plan_types import Convolutions, asked_types, check_types
+from .plan_types import LayerTypes, asked_types, check_types
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,13 @@ class Builder:
 
 @dataclass(frozen=True)
 class Plan:
-    """`layers` (the mean of its profiles) and `convolutions` come from the build log. Only TensorRT-RTX lists them."""
+    """`layers` (the mean of its profiles) and their types come from the build log. Only TensorRT-RTX lists them."""
 
     content: bytes
     spec: Spec
     layers: int | None
-    convolutions: Convolutions
+    convolutions: LayerTypes
+    linear_layers: LayerTypes
 
 
 def find_builder(targets: Sequence[str] = (), device: str | None = None) -> Builder:
@@ -114,8 +115,15 @@ def _build(builder: Builder, graph: bytes, spec: Spec) -> Plan:
         if timings is not None:
             library.write_cache("timings", timings.serialize())
     layers = [line for line in log.lines if "LayerType:" in line] if library.rtx else []
-    convolutions = check_types(asked_types(trt, network), layers, log.lines)
-    return Plan(bytes(content), spec, len(layers) // max(config.num_optimization_profiles, 1) or None, convolutions)
+    kinds = (trt.LayerType.CONVOLUTION, trt.LayerType.MATRIX_MULTIPLY)
+    convolutions, linear_layers = (check_types(asked_types(trt, network, kind), layers, log.lines) for kind in kinds)
+    return Plan(
+        bytes(content),
+        spec,
+        len(layers) // max(config.num_optimization_profiles, 1) or None,
+        convolutions,
+        linear_layers,
+    )
 
 
 def _attach_timings(library: Library, config: Any) -> Any:

@@ -81,17 +81,22 @@ class PlanCheck:
         return written
 
     def _from_build_log(self) -> Written:
-        plan, convolutions = self.plan, self.plan.convolutions
-        details = {"built_by": plan.spec.built_by, "built_for": plan.spec.built_for}
-        written = Written(self.path, details={**details, "layers": plan.layers, "convolutions": convolutions.counts})
-        if convolutions.counts:
-            counts = ", ".join(f"{count} {kind.upper()}" for kind, count in convolutions.counts.items())
-            written.checked.append(f"{plan.layers} layers in the build log, with convolutions: {counts}")
-        if unlisted := convolutions.unlisted:
-            written.unchecked.append(
-                f"the precision of {len(unlisted)} convolutions (first {unlisted[0]}), "
-                f"which the build log of {plan.spec.built_by} does not show"
-            )
+        plan = self.plan
+        details = {"built_by": plan.spec.built_by, "built_for": plan.spec.built_for, "layers": plan.layers}
+        written, listed = Written(self.path, details=details), []
+        for kind, types in {"convolutions": plan.convolutions, "linear layers": plan.linear_layers}.items():
+            written.details[kind.replace(" ", "_")] = types.counts
+            if types.counts:
+                listed.append(
+                    f"{kind}: " + ", ".join(f"{count} {name.upper()}" for name, count in types.counts.items())
+                )
+            if types.unlisted:
+                written.unchecked.append(
+                    f"the precision of {len(types.unlisted)} {kind} (first {types.unlisted[0]}), "
+                    f"which the build log of {plan.spec.built_by} does not show"
+                )
+        if listed:
+            written.checked.append(f"{plan.layers} layers in the build log, with {'; and '.join(listed)}")
         return written
 
     def _explained(self, error: MamError, device: str, batch: int, expected: parity.Maps) -> MamError:

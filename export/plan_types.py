@@ -1,4 +1,4 @@
-"""The precision of a plan's convolutions. TensorRT builds wider ones without a word where it dislikes a graph."""
+"""The precision of a plan's layers. TensorRT builds wider ones without a word where it dislikes a graph."""
 
 import re
 from collections import Counter
@@ -13,29 +13,32 @@ _BITS = {"fp32": 32, "fp16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
-class Convolutions:
-    """How many the build log shows in each type, and the names of those that it does not show."""
+class LayerTypes:
+    """How many layers the build log shows in each type, and the names of those that it does not show."""
 
     counts: dict[str, int]
     unlisted: list[str]
 
 
-def asked_types(trt: Any, network: Any) -> dict[str, str]:
-    """For each convolution of a parsed network."""
+def asked_types(trt: Any, network: Any, kind: Any) -> dict[str, str]:
+    """For each layer of this `kind` in a parsed network, if it is named after a module."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     dequantised = {layer.get_output(0).name for layer in layers if layer.type == trt.LayerType.DEQUANTIZE}
+    # The parser gives a linear layer's weights one more axis.
+    shuffles = [layer for layer in layers if layer.type == trt.LayerType.SHUFFLE]
+    dequantised |= {layer.get_output(0).name for layer in shuffles if layer.get_input(0).name in dequantised}
 
-    def asked(conv: Any) -> str:
-        # A convolution that is kept in floating point may share its quantised input with one that is not.
-        pixels, weights = conv.get_input(0), conv.get_input(1) if conv.num_inputs > 1 else None
-        if weights is not None and {pixels.name, weights.name} <= dequantised:
+    def asked(layer: Any) -> str:
+        # A layer that is kept in floating point may share its quantised input with one that is not.
+        values, weights = layer.get_input(0), layer.get_input(1) if layer.num_inputs > 1 else None
+        if weights is not None and {values.name, weights.name} <= dequantised:
             return "int8"
-        return "fp16" if pixels.dtype == trt.float16 else "fp32"
+        return "fp16" if values.dtype == trt.float16 else "fp32"
 
-    return {layer.name: asked(layer) for layer in layers if layer.type == trt.LayerType.CONVOLUTION}
+    return {layer.name: asked(layer) for layer in layers if layer.type == kind and not layer.name.startswith("node_")}
 
 
-def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[str]) -> Convolutions:
+def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[str]) -> LayerTypes:
     """Hold the `layers` lines of TensorRT-RTX's build log to the types that the graph asks for."""
     if any("UINT8 zero_point" in line for line in log):
         raise BackendError("TensorRT would misread this graph's uint8 quantisation. Build from model.trt.onnx.")
@@ -46,12 +49,12 @@ def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[s
             kernels = multiplying if re.search(r"LayerType: (correlation|gemm|runtime_fusion)", line) else others
             for name in asked.keys() & re.findall(r"\[ONNX Layer: ([^\]]+)", line):
                 kernels.setdefault(name, set()).add(_LOGGED[found[1]])
-    # A convolution may be named on the kernels that rearrange its data too, so those that multiply take precedence.
+    # A layer may be named on the kernels that rearrange its data too, so those that multiply take precedence.
     logged = others | multiplying
     built = {name: max(logged[name], key=_BITS.__getitem__) for name in asked if name in logged}
     if wider := [name for name, kind in built.items() if _BITS[kind] > _BITS[asked[name]]]:
         raise BackendError(
-            f"TensorRT built {len(wider)} convolutions wider than the graph asks for (first {wider[0]}, in "
+            f"TensorRT built {len(wider)} layers wider than the graph asks for (first {wider[0]}, in "
             f"{built[wider[0]].upper()}). Try another TensorRT version."
         )
-    return Convolutions(dict(Counter(built.values())), [name for name in asked if name not in built])
+    return LayerTypes(dict(Counter(built.values())), [name for name in asked if name not in built])

@@ -20,4 +20,10 @@ def widening_steps(fp32: onnx.ModelProto, anatomy: Anatomy) -> list[Step]:
     names = [node.name for node in fp32.graph.node]
     attention, decoder = (names.index(layer) for layer in anatomy.attention)
     # The attention comes first because its logits can be large.
-    return [Step("the attention", names[attention:decoder]), Step("the decoder", names[decoder:])]
+    # Some TensorRT releases square a normalisation's input in the type that it comes in.
+    normalisations = [node.name for node in fp32.graph.node if node.op_type == "LayerNormalization"]
+    return [
+        Step("the attention", names[attention:decoder]),
+        Step("the normalisations", normalisations),
+        Step("the decoder", names[decoder:]),
+    ]

@@ -30,7 +30,8 @@ _EXTRAS = {
     "tensorboard": "train",
     "ray": "ray",
     **dict.fromkeys(
-        ["torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub", "psutil"], "export"
+        ["torch", "torchvision", "timm", "onnx", "onnx_ir", "onnxscript", "safetensors", "huggingface_hub", "psutil"],
+        "export",
     ),
 }
 

@@ -13,6 +13,7 @@ from runtime.cuda.driver import has_gpu
 
 from . import helpers
 from .golden import seeded
+from .seeded_lite import seeded_lite_state
 
 
 def pytest_configure():
@@ -69,6 +70,12 @@ def small_ckpt(once):
     return (
         once("small", lambda folder: torch.save(helpers.seeded_state("resnet18"), folder / "small.pth")) / "small.pth"
     )
+
+
+@pytest.fixture(scope="session")
+def lite_ckpt(once):
+    """A seeded lite network with a motion head."""
+    return once("lite", lambda folder: torch.save(seeded_lite_state(), folder / "lite.pth")) / "lite.pth"
 
 
 @pytest.fixture(scope="session")

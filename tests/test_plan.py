@@ -85,7 +85,7 @@ def test_build_never_replaces_its_input(toy, tmp_path):
 @pytest.mark.parametrize(("asked", "logged"), [("fp16", "Float"), ("int8", "Half")])
 def test_a_wider_convolution_than_asked_for_is_an_error(asked, logged):
     line = f"LayerType: correlation, Inputs: [ {{ Datatype: {logged} }}], Metadata: [ONNX Layer: stem]"
-    with pytest.raises(BackendError, match=r"built 1 convolutions wider.*stem"):
+    with pytest.raises(BackendError, match=r"built 1 layers wider.*stem"):
         check_types({"stem": asked}, [line], [line])
 
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from mamnet import checkpoint, pretrained
-from runtime import InputError
+from runtime import Engine, InputError
 
 from .helpers import BIN, ROOT, SHARED, ball, needs_shared, python, seeded_state
 from .videos import balls, read_video, write_video
@@ -31,13 +31,13 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def readme_run(once):
-    """A folder in which the README's `mam-` commands and its Python have run, on the starter weights."""
+    """A folder in which the README's `mam-` commands and its Python have run, on the default weights."""
     try:
-        pretrained.load_network(pretrained.STARTER)
+        pretrained.load_network(None)
     except InputError as error:
         if "Cannot download" not in str(error):
             raise
-        pytest.skip("needs the starter's backbone, which cannot be downloaded here")
+        pytest.skip("needs lite's encoder, which cannot be downloaded here")
 
     def make(folder):
         readme = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -57,18 +57,25 @@ def test_the_readmes_commands_work(readme_run):
     assert read_video(readme_run / "overlay.mp4").shape == (24, 360, 480, 3)
 
 
+def test_the_default_is_lite_and_says_that_it_is_not_for_commercial_use(readme_run):
+    report = json.loads((readme_run / "model.json").read_text())
+    assert (report["engine"]["network"], report["non_commercial"]) == ("lite", True)
+
+
 @needs_shared
-def test_the_starter_finds_the_objects_in_real_frames(readme_run, tmp_path):
-    run(
-        BIN / "mam-eval",
-        "--engine",
-        readme_run / "model.onnx",
-        "--data",
-        SHARED / "davis-val",
-        "--json",
-        tmp_path / "s.json",
+def test_the_shipped_weights_find_the_objects_in_real_frames(readme_run, tmp_path):
+    contenders = ["--engine", readme_run / "model.onnx", "--ckpt", "starter"]
+    run(BIN / "mam-eval", *contenders, "--data", SHARED / "davis-val", "--json", tmp_path / "s.json")
+    lite = json.loads((tmp_path / "s.json").read_text())
+    assert lite["s_measure"] > lite["others"][0]["s_measure"] > 0.89
+
+
+def test_lite_finds_nothing_in_plain_texture(readme_run):
+    leaves = cv2.resize(
+        np.random.default_rng(0).integers((10, 60, 10), (70, 150, 60), (60, 90, 3), np.uint8), (640, 360)
     )
-    assert json.loads((tmp_path / "s.json").read_text())["s_measure"] > 0.89
+    with Engine(readme_run / "model.onnx", "cpu") as engine:
+        assert max(saliency.max() for saliency in engine.stream([leaves] * 4)) < 0.5
 
 
 def test_the_starter_is_small_and_has_both_heads():

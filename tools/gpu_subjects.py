@@ -22,6 +22,15 @@ def _seeded_resnet101(path: Path) -> None:
     torch.save({key: torch.from_numpy(value) for key, value in seeded.weights(1).items()}, path)
 
 
+def _seeded_lite(path: Path) -> None:
+    import torch
+
+    from tests.seeded_lite import seeded_lite_state
+
+    torch.save(seeded_lite_state(), path)
+
+
 SUBJECTS = {
     "paper": Subject(_seeded_resnet101, {"shared": {"share_deep": 4}}),
+    "lite": Subject(_seeded_lite),
 }

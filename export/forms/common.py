@@ -45,6 +45,11 @@ class RowNormalise(nn.Module):
         self.register_buffer("offset", normalise.offset.flatten().repeat(size), persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
+        return self.as_frames(self.rows(frames))
+
+    def rows(self, frames: Tensor) -> Tensor:
         # The cast comes first, as TensorRT can do nothing else with uint8.
-        rows = frames.type_as(self.gain).reshape(-1, self.size * 3) * self.gain + self.offset
+        return frames.type_as(self.gain).reshape(-1, self.size * 3) * self.gain + self.offset
+
+    def as_frames(self, rows: Tensor) -> Tensor:
         return rows.reshape(-1, self.size, self.size, 3).permute(0, 3, 1, 2)

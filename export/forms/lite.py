@@ -31,10 +31,9 @@ class _Shared(Deployed):
 
     def decode(self, clips: Tensor, key_frame: int) -> Decoded:
         count, size = clips.shape[1], self.size
-        frames = self.normalise(clips)
-        pixels = frames.permute(0, 2, 3, 1).reshape(-1, count, size, size * 3)  # As they lie in memory.
-        values = self.selector(self.deep(pixels[:, key_frame]), self.positions)
-        level2, level4, level8, level16 = self.shallow(frames)
+        rows = self.normalise.rows(clips)
+        values = self.selector(self.deep(rows.reshape(-1, count, size, size * 3)[:, key_frame]), self.positions)
+        level2, level4, level8, level16 = self.shallow(self.normalise.as_frames(rows))
         own = self.memory.keys(level16).reshape(-1, count, self.side**2, KEY)
         read = self.memory(level16, own, own[:, key_frame : key_frame + 1], values[:, None], self.closeness)
         return self.decoder.fine(self.decoder.coarse(read, level8), level4, level2)

@@ -32,9 +32,10 @@ class Selector(nn.Module):
         self.reduce = nn.Linear(DeepEncoder.CHANNELS, TOKEN)
         self.places = nn.Parameter(0.1 * torch.randn(1, TOKEN, 6, 6))  # Resized to the grid of tokens.
         block = require("timm.models.vision_transformer").Block
-        self.blocks = nn.Sequential(*(block(TOKEN, num_heads=2, mlp_ratio=3, qkv_bias=True) for _ in range(2)))
-        for layer in self.blocks:
+        blocks = [block(TOKEN, num_heads=2, mlp_ratio=3, qkv_bias=True) for _ in range(2)]
+        for layer in blocks:
             layer.attn.fused_attn = False  # Plain products train twice as fast on a CPU.
+        self.blocks = nn.Sequential(*blocks)
         self.norm = nn.LayerNorm(TOKEN)
         self.value = nn.Linear(TOKEN, VALUE)
 

@@ -1,7 +1,7 @@
 """Making ONNX Runtime's sessions, and turning its failures into ours."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,13 +57,16 @@ def session_options() -> Any:
     return options
 
 
-def new_session(model: bytes, options: Any, provider: Any) -> Any:
+def new_session(model: bytes, options: Any, provider: Any, without: Sequence[str] = ()) -> Any:
+    """`without` names optimisers to leave out."""
     ort = require("onnxruntime")
     with explained("load"):
-        return ort.InferenceSession(model, options, providers=[provider], enable_fallback=False)
+        return ort.InferenceSession(
+            model, options, providers=[provider], enable_fallback=False, disabled_optimizers=without
+        )
 
 
-def cpu_session(model: bytes, threads: int | None = None, as_written: bool = False) -> Any:
+def cpu_session(model: bytes, threads: int | None = None, as_written: bool = False, int8: bool = False) -> Any:
     ort = require("onnxruntime")
     options = session_options()
     options.intra_op_num_threads = threads or usable_cores()
@@ -72,11 +75,12 @@ def cpu_session(model: bytes, threads: int | None = None, as_written: bool = Fal
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    return new_session(model, options, "CPUExecutionProvider")
+    # That fusion would turn an INT8 linear layer into a floating-point one.
+    return new_session(model, options, "CPUExecutionProvider", ["MatMulAddFusion"] if int8 else [])
 
 
 def cpu_runner(spec: Spec, model: bytes, threads: int | None = None, as_written: bool = False) -> CpuRunner:
-    session, names = cpu_session(model, threads, as_written), list(spec.outputs)
+    session, names = cpu_session(model, threads, as_written, spec.precision == "int8"), list(spec.outputs)
 
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         with explained("run"):

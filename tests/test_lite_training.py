@@ -1,0 +1,173 @@
+"""Training the lite network, from labels and from a teacher."""
+
+import os
+import re
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from mamnet import checkpoint, pretrained
+from mamnet.datasets import Video
+from mamnet.training import loop
+from mamnet.training.cli import main
+from mamnet.training.corpus import load_corpus
+from mamnet.training.lite.cache import FeatureCache
+from mamnet.training.lite.course import LiteCourse
+from mamnet.training.lite.views import View
+from mamnet.training.ranks import Ranks
+from mamnet.training.recipe import Settings
+from mamnet.training.teacher import Teacher, _share_out
+from runtime.images import read_image
+
+from .helpers import ball, fails, invoke, write_data_set, write_image
+from .videos import balls, write_video
+
+CPU = torch.device("cpu")
+
+
+class Redness(torch.nn.Module):
+    """A teacher that finds the red ball."""
+
+    non_commercial, name, calls = True, "paper", 0
+
+    def forward(self, clips):
+        self.calls += 1
+        return (clips[..., 0].float() - clips[..., 1] > 60).float()
+
+
+@pytest.fixture
+def footage(tmp_path):
+    (folder := tmp_path / "footage").mkdir()
+    for seed in range(4):
+        write_video(folder / f"{seed}.mp4", balls(8, seed=seed))
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["whole", "close", "far", "empty"])
+def test_a_view_moves_frame_and_label_together_and_shows_what_its_kind_says(kind):
+    frame, mask = ball(width=192, height=128)
+    rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
+    box = (columns[0] / 192, rows[0] / 128, (columns[-1] + 1) / 192, (rows[-1] + 1) / 128)
+    for seed in range(30):
+        view = View(Video("", (), ()), 0, box, kind, seed)
+        pixels, label = view.render(frame, 64).astype(int), view.render(mask, 64) > 128
+        assert ((pixels[..., 0] - pixels[..., 1] > 45) != label).mean() < 0.02
+        low, high = {"whole": (0.9, 2.1), "close": (2.5, 10), "far": (0.15, 0.9), "empty": (0, 0)}[kind]
+        assert low <= label.mean() / (mask > 0).mean() <= high
+
+
+def test_a_batch_holds_the_tokens_of_its_own_key_frames(data_set, lite_ckpt, tmp_path):
+    settings = Settings(tmp_path, images=(data_set / "video3",), videos=(data_set,), size=64, holdout=0, batch=8)
+    course, corpus = LiteCourse(checkpoint.load(lite_ckpt), settings, Ranks(CPU)), load_corpus(settings)
+
+    def redness(frames):
+        """Stands in for the deep encoder: each token is its patch's share of ball."""
+        red = (frames[..., 0].float() - frames[..., 1] > 60).float()[:, None]
+        return torch.nn.functional.pad(torch.nn.functional.avg_pool2d(red, 16).flatten(1), (1, 0))[..., None].repeat(
+            1, 1, 1152
+        )
+
+    course._encode = redness
+    course.prepare(corpus, print)
+    for step in range(4):
+        batch = course.batches(corpus, course.stages[0], (0,))[step]
+        assert (len(batch.frames), batch.unscored) == (8 + 2 + 4, 3)
+        shares = torch.nn.functional.avg_pool2d(batch.labels[:8, None] / 255, 16).flatten(1)
+        np.testing.assert_allclose(FeatureCache.decode(batch.tokens).amax(2)[:, 1:], shares, atol=0.1)
+
+
+def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
+    write_image(path := tmp_path / "a.png", ball()[0])
+    view, calls = View(Video("a", (path,), (None,)), 0, None, "whole", 0), []
+
+    def fill(digest):
+        cache = FeatureCache(tmp_path, 32, digest)
+        list(cache.fill([view], lambda frames: calls.append(1) or torch.full((1, 5, 1152), 1.5)))
+        assert (FeatureCache.decode(cache.read(view)) == 1.5).all()
+        return len(calls)
+
+    assert [fill("a"), fill("a"), fill("b")] == [1, 1, 2]
+    os.utime(path, ns=(0, 0))
+    assert fill("a") == 3
+    for file in tmp_path.rglob("*.fp8"):
+        file.write_bytes(b"cut short")
+    assert fill("a") == 4
+
+
+def test_a_teacher_labels_each_shot_once(footage, tmp_path):
+    write_video(footage / "cut.mp4", balls(2) + [255 - frame for frame in balls(2, seed=1)])
+    teacher = Teacher(Redness(), Settings(tmp_path / "out", videos=(footage,), size=64), CPU)
+    clips = teacher.label_footage(0, print)
+    assert [len(clip.frames) for clip in clips] == [4] * 8 + [2]
+    frame, label = (read_image(files[1]).astype(int) for files in (clips[3].frames, clips[3].labels))
+    assert 0.05 < (label > 0).mean() < 0.15
+    assert ((frame[..., 0] - frame[..., 1] > 60) != (label[..., 0] > 0)).mean() < 0.01
+    assert teacher.label_footage(0, print) == clips
+    assert teacher.network.calls == 9
+
+
+def test_clips_are_shared_out_evenly_among_long_and_short_videos():
+    assert _share_out(100, [1000, 3, 1000, 10]) == [43, 3, 44, 10]
+    assert _share_out(2, [9, 9, 1]) == [2, 2, 1]
+
+
+def test_a_student_learns_from_unlabelled_footage_and_takes_on_its_teachers_terms(
+    footage, lite_ckpt, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(loop, "load_teacher", lambda settings: Redness())
+    monkeypatch.setattr(pretrained, "bare_lite", lambda *files: checkpoint.load(lite_ckpt))
+    arguments = ["--network", "lite", "--teacher", "best.pth", "--videos", footage, "--size", 64, "--epochs", 5]
+    result = invoke(main, *arguments, "--batch", 4, "--out", tmp_path / "out")
+    assert result.exit_code == 0, result.output
+    assert re.search(r"3 videos .* Held out: \S+\.mp4\.", result.stderr)
+    before, after = map(
+        float, re.findall(r"agreement with the teacher on held-out footage S (\d\.\d+)", result.stderr)[-2:]
+    )
+    assert before < 0.6 < 0.85 < after
+    student, start = checkpoint.load(tmp_path / "out/best.pth"), checkpoint.load(lite_ckpt)
+    assert (student.name, student.non_commercial) == ("lite", True)
+    assert checkpoint.digest(student.deep.state_dict()) == checkpoint.digest(start.deep.state_dict())
+
+
+def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypatch):
+    write_data_set(tmp_path / "set", videos=2, frames=4)
+    whole = Settings(tmp_path / "whole", videos=(tmp_path / "set",), ckpt=lite_ckpt, size=64, epochs=1, batch=2)
+    whole = replace(whole, cache=tmp_path / "cache")
+    expected, lines = checkpoint.digest(checkpoint.read_state(loop.train(whole))), []
+
+    def die(step):
+        monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
+        if step.position.total_steps == 2:
+            raise KeyboardInterrupt
+
+    broken = replace(whole, out=tmp_path / "broken")
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(broken, die)
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 1e9)
+    assert checkpoint.digest(checkpoint.read_state(loop.train(broken, say=lines.append))) == expected
+    assert [line.split(":")[0] for line in lines if "held-out scores" in line] == ["Before", "After"]
+
+
+@pytest.mark.parametrize(("videos", "kept", "held"), [(4, 24, 8), (2, 8, 8), (1, 7, 1)])
+def test_any_fine_tuning_holds_something_out(tmp_path, videos, kept, held):
+    write_data_set(tmp_path, videos=videos)
+    corpus = load_corpus(Settings(tmp_path, videos=(tmp_path,), ckpt=tmp_path))
+    sides = [{frame for video in side for frame in video.frames} for side in (corpus.videos, corpus.held_out)]
+    assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (kept, held, set())
+
+
+def test_bad_input_is_refused_before_any_work(footage, lite_ckpt, small_ckpt, tmp_path, monkeypatch):
+    def error(*arguments):
+        return fails(main, "--videos", footage, "--size", 64, "--out", tmp_path / "out", *arguments)
+
+    assert "not a checkpoint" in error("--teacher", footage / "0.mp4")
+    assert "not the encoder" in error("--teacher", small_ckpt, "--backbone-file", small_ckpt)
+    assert "--backbone is for the paper's network" in error("--network", "lite", "--backbone", "resnet18")
+    assert "is the lite network" in error("--teacher", small_ckpt, "--ckpt", lite_ckpt, "--network", "paper")
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**6))
+    assert "give --cache on another disk" in error("--teacher", small_ckpt, "--ckpt", lite_ckpt)
+    assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]

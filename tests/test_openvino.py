@@ -1,0 +1,98 @@
+"""The OpenVINO back end, and when a CPU may compute in bfloat16."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from export import onnx_files, parity, probes
+from export.options import Options
+from export.pipeline import export_model
+from runtime import BackendError, Engine, InputError
+from runtime.backends import openvino
+from runtime.backends.onnx_file import onnx_on_cpu
+from runtime.backends.openvino import library
+
+from .helpers import python, reference
+
+pytestmark = pytest.mark.skipif(not library.installed(), reason="needs OpenVINO")
+CLIPS = np.stack([probes.scene(64, seed) for seed in range(3)])
+
+
+def test_it_gives_the_references_maps_to_any_thread(exported, small_ckpt):
+    path, expected = exported(motion=True, max_batch=2) / "model.onnx", reference(small_ckpt, CLIPS)
+    with Engine(path, library="openvino") as engine, ThreadPoolExecutor(3) as pool:
+        assert engine.backend.library.startswith("OpenVINO")
+        np.testing.assert_allclose(engine(CLIPS), expected, atol=1e-4)
+        np.testing.assert_allclose(list(pool.map(engine, [*CLIPS] * 4)), [*expected] * 4, atol=1e-4)
+
+
+@pytest.mark.parametrize("cpu_has_it", [False, True])
+def test_bfloat16_needs_both_the_exports_word_and_the_cpu(toy, monkeypatch, cpu_has_it):
+    if cpu_has_it and not library.has_bfloat16():
+        pytest.skip("needs a CPU with bfloat16")
+    for module in (library, openvino):
+        monkeypatch.setattr(module, "has_bfloat16", lambda: cpu_has_it)
+    spec = Engine(toy, "cpu").spec
+
+    def chosen(**fields):
+        name = onnx_on_cpu(replace(spec, **fields), toy.read_bytes()).library
+        return name.split()[0], "bfloat16" in name
+
+    assert chosen(precision="fp16") == ("ONNX", False)  # As in every file of format 1.
+    assert chosen(precision="fp16", network="lite") == ("OpenVINO", False)
+    assert chosen(precision="fp16", bfloat16=True) == (("OpenVINO", True) if cpu_has_it else ("ONNX", False))
+
+
+def test_an_export_allows_bfloat16_only_within_fp16s_limit(exported, lite_ckpt):
+    for folder in (exported(fp16=True), exported(ckpt=lite_ckpt, stream=True, motion=True, fp16=True, backend="auto")):
+        file = json.loads((folder / "model.json").read_text())["files"]["model.onnx"]
+        with Engine(folder / "model.onnx", "cpu") as engine:
+            if library.has_bfloat16():
+                assert engine.spec.bfloat16 == (file["bfloat16"]["error"]["mean"] <= parity.FP16_MEAN)
+            else:
+                assert not engine.spec.bfloat16
+                assert any(note.startswith("bfloat16") for note in file["not_checked"])
+
+
+def test_weights_that_bfloat16_harms_keep_their_export_and_compute_in_fp32(small_ckpt, tmp_path, monkeypatch):
+    class Coarse(Engine):
+        def __call__(self, clips):
+            return super().__call__(clips) + 2e-3 * self.spec.bfloat16
+
+    monkeypatch.setattr(onnx_files, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(onnx_files, "Engine", Coarse)
+    report = export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx"))
+    assert not report.spec.bfloat16
+    assert any("too much" in note for note in report.files[0].checked)
+
+
+def test_a_wrong_choice_or_a_damaged_file_gets_one_line(toy, tmp_path):
+    with pytest.raises(InputError, match="Choose onnxruntime or openvino"):
+        Engine(toy, library="tensorflow")
+    with pytest.raises(InputError, match="runs on the CPU"):
+        Engine(toy, "cuda", library="openvino")
+    (path := tmp_path / "cut.onnx").write_bytes(toy.read_bytes()[40:])
+    with pytest.raises(BackendError, match=r"^OpenVINO cannot load the engine \(.+\)\. Copy or export it again\.$"):
+        Engine(path, library="openvino")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "runtime.Engine(sys.argv[1], library='openvino')(clips)",
+        "Contender('', 'openvino-defaults', sys.argv[1], 'cpu').open(clips).__enter__().timed()",
+    ],
+)
+def test_openvino_sends_nothing(toy, tmp_path, use):
+    """Its telemetry package is replaced by one that only leaves a mark, which a plain import must then find."""
+    (tmp_path / "openvino_telemetry.py").write_text("open('imported', 'w'); raise ImportError")
+    start = "import numpy, runtime; from benchmarks.contenders import Contender"
+    start += "; clips = numpy.zeros((1, 4, 64, 64, 3), 'u1')"
+    result = python(f"{start}; {use}; assert 'openvino_telemetry' not in sys.modules", toy, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert not (tmp_path / "imported").exists()
+    python("import openvino", cwd=tmp_path)
+    assert (tmp_path / "imported").exists()
