@@ -1,8 +1,10 @@
 """`mam-eval`'s job: scores by the authors' protocol."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +16,22 @@ from mamnet.metrics import Score, average, score_frame, scored_frames
 from runtime import Engine, InputError
 from runtime.backends.cpu import usable_cores
 from runtime.errors import require
-from runtime.images import decode, read_image
+from runtime.images import decode, read_image, resize
 from runtime.video.threads import ahead
 
 FORMAT = 1
 
 # For each frame of a video: its map, or the file that holds it.
 Predictions = Callable[[Video], Iterator[np.ndarray | Path]]
+Truth = Callable[[], np.ndarray]  # Reads what one frame's map should be.
 
 
 def from_engine(engine: Engine) -> Predictions:
-    return lambda video: engine.stream(ahead(map(read_image, video.frames), 8))
+    return lambda video: engine.stream(_frames(video))
+
+
+def _frames(video: Video) -> Iterator[np.ndarray]:
+    return ahead(map(read_image, video.frames), 8)
 
 
 def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:
@@ -64,8 +71,49 @@ def evaluate(
     videos: Sequence[Video], predictions: Predictions, on_frame: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """The overall `s_measure`, `mae` and `max_f`, and the same for each of `videos`, unless they are stills."""
+    truths = [{t: partial(_label, video, t) for t in scored_frames(video)} for video in videos]
+    return _evaluate(videos, truths, predictions, on_frame)
+
+
+def with_motion_labels(videos: Sequence[Video]) -> list[Video]:
+    """Those in which two neighbouring frames both have a label."""
+    return [video for video in videos if _labelled_pairs(video)]
+
+
+def evaluate_motion(
+    videos: Sequence[Video], engine: Engine, on_frame: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """As `evaluate`, for the motion head. Its truth is where the labels of two neighbouring frames differ."""
+    if not (videos := with_motion_labels(videos)):
+        raise InputError("Motion is scored on neighbouring frames that both have a label, and there are none.")
+    truths = [{t: partial(_change, video, t) for t in _labelled_pairs(video)} for video in videos]
+    return _evaluate(videos, truths, lambda video: engine.stream_motion(_frames(video)), on_frame)
+
+
+def _labelled_pairs(video: Video) -> list[int]:
+    return [t for t, pair in enumerate(pairwise(video.labels)) if all(pair)]
+
+
+def _label(video: Video, index: int) -> np.ndarray:
+    label = video.labels[index]
+    assert label
+    return read_mask(label)
+
+
+def _change(video: Video, index: int) -> np.ndarray:
+    first = _label(video, index)
+    second = resize(_label(video, index + 1), *first.shape)
+    return ((first > 128) != (second > 128)) * np.uint8(255)
+
+
+def _evaluate(
+    videos: Sequence[Video],
+    truths: Sequence[Mapping[int, Truth]],
+    predictions: Predictions,
+    on_frame: Callable[[], None],
+) -> dict[str, Any]:
+    """`truths` has, for each video, the frames to score."""
     require("py_sod_metrics")
-    wanted = [set(scored_frames(video)) for video in videos]
     scores: dict[int, list[Score]] = defaultdict(list)
     under_way: deque[tuple[int, Future[Score]]] = deque()
 
@@ -77,23 +125,23 @@ def evaluate(
     # NumPy and OpenCV release the GIL, so threads use every core.
     with ThreadPoolExecutor(usable_cores()) as pool:
         for number, video in enumerate(videos):
-            for index, (prediction, label) in enumerate(zip(predictions(video), video.labels, strict=True)):
-                if label and index in wanted[number]:
-                    under_way.append((number, pool.submit(_score, prediction, label)))
+            for index, prediction in zip(range(len(video.frames)), predictions(video), strict=True):
+                if truth := truths[number].get(index):
+                    under_way.append((number, pool.submit(_score, prediction, truth)))
                     collect(4 * usable_cores())
                 on_frame()
         collect(0)
     by_video = [average(scores[number]) for number in range(len(videos))]
     return {
         **average(by_video).figures(),
-        "frames": sum(map(len, wanted)),
+        "frames": sum(map(len, truths)),
         "videos": {
             video.name: score.figures() for video, score in zip(videos, by_video, strict=True) if not video.still
         },
     }
 
 
-def _score(prediction: np.ndarray | Path, label: Path) -> Score:
+def _score(prediction: np.ndarray | Path, truth: Truth) -> Score:
     if isinstance(prediction, Path):
         prediction = decode(prediction, cv2.IMREAD_GRAYSCALE)
-    return score_frame(prediction, read_mask(label))
+    return score_frame(prediction, truth())

@@ -65,7 +65,7 @@ def eval_main(
     backbone_file: Backbone = None,
     json: Json = None,
 ) -> None:
-    """Score with S-measure, MAE and max F, by the authors' protocol."""
+    """Score with S-measure, MAE and max F, by the authors' protocol. An engine's motion head is scored too."""
     if not (engine or ckpt or pred):
         raise InputError("There is nothing to score. Give --engine, --ckpt or --pred.")
     from mamnet.datasets import find_videos
@@ -76,16 +76,20 @@ def eval_main(
     videos = find_videos(data, split)
     with ExitStack() as stack:
         draft = _draft(stack, json)
-        field = [(path, accuracy.from_engine(stack.enter_context(Engine(path, device)))) for path in engine or ()]
+        engines = [stack.enter_context(Engine(path, device)) for path in engine or ()]
+        field = [(path, accuracy.from_engine(opened)) for path, opened in zip(engine or (), engines, strict=True)]
         if ckpt:
             field.append((ckpt, accuracy.from_engine(accuracy.checkpoint_engine(ckpt, size, device, backbone_file))))
         if pred:
             field.append((pred, accuracy.from_folder(pred, videos)))
+        moving = accuracy.with_motion_labels(videos)
+        with_motion = {index: opened for index, opened in enumerate(engines) if opened.spec.motion and moving}
+        frames = sum(len(video.frames) for video in len(field) * videos + len(with_motion) * moving)
         with progress_bar() as bar:
-            advance = partial(
-                bar.advance, bar.add_task("Frames", total=len(field) * sum(len(v.frames) for v in videos))
-            )
+            advance = partial(bar.advance, bar.add_task("Frames", total=frames))
             results = [{"name": str(name), **accuracy.evaluate(videos, source, advance)} for name, source in field]
+            for index, opened in with_motion.items():
+                results[index]["motion"] = accuracy.evaluate_motion(moving, opened, advance)
         print_scores(results)
         if draft:
             write_json(draft, {"mam_vsod_scores": accuracy.FORMAT, **results[0], "others": results[1:]})

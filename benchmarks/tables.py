@@ -88,3 +88,6 @@ def print_scores(results: list[dict[str, Any]]) -> None:
     for number, result in enumerate(results, 1):
         print(f"({number}) {result['name']}" if numbered else result["name"])
     print_table("", ["Video", *header], [*rows, row(f"All ({results[0]['frames']} frames)", results)])
+    for result in (result for result in results if "motion" in result):
+        figures = ", ".join(f"{label} {result['motion'][key]:.4f}" for key, label in measures.items())
+        print(f"Motion head of {result['name']}, on {result['motion']['frames']} pairs of frames: {figures}")
