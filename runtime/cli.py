@@ -7,15 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from .command import command, progress_bar, say
 from .errors import InputError
-from .video.settings import Settings
-
-Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes"]
+from .video.settings import Format, Mode, Settings
 
 
 class _Warnings(logging.Handler):
@@ -42,9 +40,7 @@ def main(
         str, Option("--output", "-o", metavar="FILE|DIR/", help="DIR/ names each output after its input.")
     ],
     mode: Mode = "overlay",
-    format: Annotated[
-        Literal["mp4", "webm", "mov", "png", "jsonl"] | None, Option(help="[default: from FILE, or else the mode]")
-    ] = None,
+    format: Annotated[Format | None, Option(help="[default: from FILE, or else the mode]")] = None,
     background: Annotated[
         str | None, Option(help="For replace: an image or a colour. [default: a green screen]")
     ] = None,

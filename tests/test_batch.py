@@ -1,17 +1,22 @@
+import hashlib
+import json
 import os
 import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from runtime import BackendError, InputError
+from runtime import BackendError, Engine, InputError
 from runtime.cli import main
+from runtime.files import claim
 from runtime.video.batch import process_all
 from runtime.video.batches.cluster import place_workers, private_ray
 from runtime.video.batches.worker import Worker
+from runtime.video.job import process
 from runtime.video.settings import Settings
 
 from .helpers import BIN, ball, invoke, snapshot, write_image, write_toy_engine
@@ -44,7 +49,9 @@ def test_a_tree_keeps_its_shape_and_a_second_run_does_nothing(toy, archive):
     assert set(outputs(archive / "out")) == {"a.mp4", "2026/b.mp4", "2026/[red] trip/c.v2.mp4", "scans.mp4"}
     before = times(archive / "out")
     result = invoke(main, *arguments)
-    assert (result.exit_code, result.stderr) == (0, "0 done, 4 skipped, 0 stale, 0 failed\n")
+    warning, summary = result.stderr.splitlines()
+    assert (result.exit_code, summary) == (0, "0 done, 4 skipped, 0 stale, 0 failed")
+    assert f"Photos beside videos are not processed: 1 in {archive / '2026'}" in warning
     assert times(archive / "out") == before
 
 
@@ -65,6 +72,114 @@ def test_one_bad_file_does_not_stop_the_rest(toy, archive, tmp_path):
     assert result.exit_code == 1
     for part in ("0 [bold]broken.mp4", "absent.mp4", "4 done, 0 skipped, 0 stale, 2 failed"):
         assert part in result.stderr
+
+
+def test_no_odd_entry_stops_the_rest(toy, tmp_path, monkeypatch):
+    root, out = tmp_path / "in", tmp_path / "out"
+    for folder in (root / "locked", root / "blocked", root / "piped", out):
+        folder.mkdir(parents=True)
+    good = ["a.ts", "x" * 252 + ".ts", os.fsdecode(b"\xff.ts"), "looped.ts", "later.ts", "blocked/a.ts"]
+    for name in good:
+        shutil.copy(write_video(tmp_path / "a.ts", balls(2)), root / name)
+    for link in (root / "loop", root / "a.mp4", out / "looped.mp4"):
+        link.symlink_to(link)
+    (root / "up").symlink_to(root)
+    os.mkfifo(root / "pipe.mp4")
+    os.mkfifo(root / "piped" / "1.png")
+    (out / "blocked").write_text("mine")
+    (out / "later.mp4").write_text("mine")
+    write_record(out / "later.mp4", {"format": 99})
+    listed = Path.iterdir  # Permissions would not stop root.
+
+    def iterdir(folder):
+        if folder.name == "locked":
+            raise PermissionError(13, "Permission denied")
+        return listed(folder)
+
+    monkeypatch.setattr(Path, "iterdir", iterdir)
+    outcomes = list(process_all([root, tmp_path / ("y" * 300), root / "loop"], out, toy, overwrite=True))
+    failed = {Path(outcome.task.source).name: outcome.message for outcome in outcomes if outcome.status != "done"}
+    assert {Path(outcome.task.source).name for outcome in outcomes if outcome.status == "done"} == set(good[:3])
+    assert set(failed) == {"locked", "loop", "a.mp4", "pipe.mp4", "piped", "y" * 300, "looped.ts", "later.ts", "a.ts"}
+    assert "later release" in failed["later.ts"]
+    assert not [message for message in failed.values() if "Error" in message]
+    assert (out / "a.mp4").is_file()
+
+
+def write_record(output, content):
+    (folder := output.parent / ".mam-run").mkdir(exist_ok=True)
+    (folder / f"{hashlib.sha256(output.name.encode()).hexdigest()[:16]}.json").write_text(json.dumps(content))
+
+
+def test_the_first_releases_records_count_and_then_notice_a_rename(toy, tmp_path):
+    def stamp(*files):
+        return [len(files), sum(f.stat().st_size for f in files), max(f.stat().st_mtime_ns for f in files)]
+
+    frames, output = [tmp_path / "a" / f"{t}.png" for t in range(2)], tmp_path / "out" / "a.mp4"
+    for t, path in enumerate(frames):
+        write_image(path, ball(t)[0])
+    output.parent.mkdir()
+    output.write_bytes(b"made by 0.1.0")
+    chosen = {"mode": "overlay", "format": "mp4"} | dict.fromkeys(["background", "fps", "hardware", "background_file"])
+    made_from = {"engine": hashlib.sha256(toy.read_bytes()).hexdigest(), "settings": chosen, "input": stamp(*frames)}
+    write_record(output, {"format": 1, **made_from, "output": stamp(output)})
+    assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy)] == ["skipped"]
+    frames[0].rename(frames[0].with_stem("2"))
+    assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy)] == ["stale"]
+
+
+@pytest.mark.parametrize("kind", ["mp4", "png"])
+def test_two_runs_into_one_folder_share_the_work(toy, tmp_path, kind):
+    videos = [write_video(tmp_path / f"{name}.mp4", balls(12)) for name in "ab"]
+    arguments, second = (videos, tmp_path / "out", toy, Settings("mask", kind)), []
+
+    def run_another(done, _):
+        if done == 6 and not second:
+            second.extend(process_all(*arguments, overwrite=True))
+
+    first = list(process_all(*arguments, progress=run_another))
+    assert [(outcome.status, outcome.frames) for outcome in first] == [("done", 12), ("skipped", 0)]
+    assert [(outcome.status, outcome.frames) for outcome in second] == [("done", 12), ("failed", 0)]
+    assert "Another run is writing" in second[1].message
+    assert len(outputs(tmp_path / "out")) == (24 if kind == "png" else 2)
+
+
+def test_what_another_run_holds_is_tried_again_at_the_end(toy, tmp_path):
+    outcomes = process_all([write_video(tmp_path / f"{name}.mp4", balls(2)) for name in "ab"], tmp_path / "out", toy)
+    with claim(tmp_path / "out" / "a.mp4"):
+        assert next(outcomes).task.output.name == "b.mp4"
+    assert [(outcome.task.output.name, outcome.status) for outcome in outcomes] == [("a.mp4", "done")]
+
+
+def test_frames_that_went_missing_from_a_draft_are_not_published(toy, tmp_path):
+    def remove_one(done, _):
+        if done == 3:
+            next(tmp_path.glob("out/.mam-*/draft/*.png")).unlink()
+
+    video = write_video(tmp_path / "a.mp4", balls(5))
+    (outcome,) = process_all([video], tmp_path / "out", toy, Settings(format="png"), progress=remove_one)
+    assert (outcome.status, outputs(tmp_path / "out")) == ("failed", {})
+
+
+def test_what_we_did_not_write_is_not_replaced_unasked_and_an_input_never(toy, tmp_path):
+    video, out = write_video(tmp_path / "a.mp4", balls(5)), tmp_path / "out.mp4"
+    write_image(tmp_path / "hidden" / ".mine.png", ball()[0])
+    write_image(tmp_path / "frames" / "1.png", ball()[0])
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "1.png").symlink_to(tmp_path / "frames" / "1.png")
+    (tmp_path / "link.mp4").symlink_to(tmp_path / "absent")
+    before, png = outputs(tmp_path), Settings(format="png")
+    with Engine(toy) as engine:
+        for arguments, message in [
+            ((video, out, engine, None, False, lambda *_: out.write_text("mine")), "Add --overwrite"),
+            ((video, tmp_path / "hidden", engine, png), "Add --overwrite"),
+            ((video, tmp_path / "link.mp4", engine), "exists"),
+            ((f"file://{video}", video, engine, None, True), "would change the input"),
+            ((tmp_path / "links", tmp_path / "frames", engine, png, True), "would change the input"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                process(*arguments)
+    assert outputs(tmp_path) == before | {"out.mp4": b"mine"}
 
 
 @pytest.mark.parametrize("change", ["engine", "settings", "input", "changed since", "no record"])

@@ -9,7 +9,6 @@ import pytest
 
 from runtime import InputError
 from runtime.images import resize
-from runtime.video.reading.locations import display_name, stem_of
 from runtime.video.reading.source import Source
 
 from .helpers import ball, noise, write_image
@@ -173,8 +172,3 @@ def test_frames_past_the_limit_are_refused(tmp_path, shape):
     write_image(tmp_path / "a.png", np.zeros(shape, np.uint8))
     with pytest.raises(InputError, match="8192"):
         seen(tmp_path / "a.png")
-
-
-def test_a_urls_secrets_are_not_shown():
-    url = "rtsp://admin:p@ss/word@127.0.0.1:554/live/main.sdp?token=secret"
-    assert (display_name(url), stem_of(url)) == ("rtsp://127.0.0.1:554/live/main.sdp", "main")

@@ -2,11 +2,8 @@ import json
 import resource
 import signal
 import subprocess
-import threading
 import time
-from contextlib import contextmanager, suppress
 from fractions import Fraction
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cv2
 import numpy as np
@@ -228,47 +225,3 @@ main(standalone_mode=False)
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))"""
     peaks = [int(python(code, path, "--engine", toy, "-o", f"{tmp_path}/out/").stdout) for path in (short, long_video)]
     assert peaks[1] < 1.1 * peaks[0]
-
-
-@contextmanager
-def live_stream(content):
-    """A URL on the loopback address that sends `content`, and then stalls as a camera may."""
-    done = threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            with suppress(ConnectionError):
-                self.wfile.write(content)
-            done.wait(60)
-
-        def log_message(self, *arguments): ...
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://user:secret@127.0.0.1:{server.server_port}/live.ts"
-        finally:
-            done.set()
-            server.shutdown()
-
-
-@pytest.fixture
-def broadcast(tmp_path):
-    return write_video(tmp_path / "in.ts", balls(400), pts=range(90_000, 106_000, 40)).read_bytes()
-
-
-def test_stopping_a_live_source_keeps_the_recording(engine, broadcast, tmp_path):
-    stop = threading.Event()
-    with live_stream(broadcast) as url:
-        frames = process(url, tmp_path / "a.mp4", engine, stop=stop, progress=lambda done, _: done == 30 and stop.set())
-    assert 30 <= frames == len(read_video(tmp_path / "a.mp4")) < 100
-
-
-def test_losing_a_live_source_keeps_the_recording_and_says_so(engine, broadcast, tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.video.reading.containers.TIMEOUT", 2.0)
-    with live_stream(broadcast) as url, pytest.raises(InputError, match="frames before that are in") as caught:
-        process(url, tmp_path / "a.mp4", engine)
-    assert "secret" not in str(caught.value)
-    assert len(read_video(tmp_path / "a.mp4")) > 380

@@ -2,17 +2,22 @@
 
 import json
 import shutil
+import socket
 import subprocess
+import threading
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 
 import av
 import cv2
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 
 from .helpers import ball
 
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffprobe"), reason="needs FFmpeg's command line tools")
+seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def balls(count=9, **options):
@@ -85,3 +90,36 @@ def probe(path):
 
 def sound(path):
     return np.frombuffer(ffmpeg("-i", path, "-vn", "-ac", 1, "-ar", 48000, "-f", "s16le", "-"), np.int16)
+
+
+def synthetic(path, *options, seconds=2, tone="r=48000"):
+    """A test picture at 10 frames a second, with a tone unless `tone` is None. `options` are FFmpeg's."""
+    sine = ["-f", "lavfi", "-i", f"sine=d={seconds}:{tone}"] if tone else []
+    ffmpeg(
+        "-f", "lavfi", "-i", f"testsrc2=s=96x64:r=10:d={seconds}", *sine, "-pix_fmt", "yuv420p", *options, "-y", path
+    )
+    return path
+
+
+@contextmanager
+def serving(content, stall=False, header=None):
+    """The port of a server on the loopback address. It sends `content` once, and hangs up or stalls as a camera may.
+
+    With a `header`, it speaks HTTP.
+    """
+    done = threading.Event()
+
+    def serve():
+        with suppress(OSError), server.accept()[0] as connection:
+            if header is not None:
+                connection.recv(4096)
+                connection.sendall(f"HTTP/1.1 200 OK\r\n{header}Connection: close\r\n\r\n".encode())
+            connection.sendall(content)
+            done.wait(120 if stall else 0)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=serve, daemon=True).start()
+        try:
+            yield server.getsockname()[1]
+        finally:
+            done.set()

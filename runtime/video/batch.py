@@ -15,7 +15,7 @@ from .batches.cluster import spread
 from .batches.naming import plan_tasks
 from .batches.worker import Outcome, Worker, in_two_rounds
 from .job import Progress, log, no_progress
-from .reading.locations import location_of
+from .reading.locations import is_file, location_of
 from .settings import Settings
 
 __all__ = ["Outcome", "process_all"]
@@ -38,7 +38,7 @@ def process_all(
     spec = read_spec(path)
     if settings.mode == "motion":
         spec.require_motion()
-    if settings.background and Path(settings.background).is_file():
+    if settings.background and is_file(settings.background):
         settings = replace(settings, background=str(Path(settings.background).resolve()))
     plan = plan_tasks([location_of(source) for source in inputs], Path(folder), settings)
     _warn_of_unused_photos(plan.unused_photos)

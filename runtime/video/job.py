@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import av
 
@@ -15,7 +16,7 @@ from ..files import StrPath, claim, remove_leftovers, scratch_in
 from .reading.locations import location_of
 from .reading.sound import Sound
 from .reading.source import Header
-from .settings import Settings
+from .settings import Format, Settings
 from .stages import Items, add_maps, gpu_for_codecs, open_input
 from .threads import Stopped, interruptibly
 from .writing.sinks import BoxSink, PngSink, Sink
@@ -52,7 +53,7 @@ def process(
     if not is_folder:
         if settings.format not in (None, suffix):
             raise InputError(f"{path} does not end in .{settings.format}. Change its name or the format.")
-        settings = replace(settings, format=suffix)
+        settings = replace(settings, format=cast(Format, suffix))  # Settings checks it.
     conversion = Conversion(location_of(source), Target(path, is_folder, overwrite), engine, settings, progress)
     remove_leftovers(path.parent)
     conversion.check()  # Before the claim, which makes a file beside the output.

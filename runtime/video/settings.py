@@ -1,20 +1,23 @@
 """What to make of each video."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from ..errors import InputError
 
-MODES = ("overlay", "mask", "cutout", "blur", "replace", "motion", "boxes")
+Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes"]
+Format = Literal["mp4", "webm", "mov", "png", "jsonl"]
+
+MODES, FORMATS = get_args(Mode), get_args(Format)
 MAP_MODES = ("mask", "motion")
-FORMATS = ("mp4", "webm", "mov", "png", "jsonl")
 
 
 @dataclass(frozen=True)
 class Settings:
     """The options of `mam-run` that shape an output. Without a `format`, the output's suffix or the mode decides."""
 
-    mode: str = "overlay"
-    format: str | None = None
+    mode: Mode = "overlay"
+    format: Format | None = None
     background: str | None = None  # For `replace`: an image file, or a colour such as white or #00b140.
     fps: float | None = None  # Of a folder of frames.
     hardware: bool = True  # Use the GPU's codecs when the engine is on one.
@@ -37,7 +40,7 @@ class Settings:
     def keeps_audio(self) -> bool:
         return self.format not in ("png", "jsonl")
 
-    def format_for(self, is_image: bool) -> str:
+    def format_for(self, is_image: bool) -> Format:
         if self.format or self.mode == "boxes":
             return self.format or "jsonl"
         return "png" if is_image else "webm" if self.mode == "cutout" else "mp4"

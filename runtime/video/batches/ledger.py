@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import InputError
 from ...files import atomic, claim, write_json
-from ..reading.locations import is_local, is_playlist
+from ..reading.locations import is_file, is_folder, is_playlist
 from ..reading.stamps import files_of, listing_of, stats_of
 from ..settings import Settings
 from .naming import Task, short_hash
@@ -103,7 +103,7 @@ class Record:
 
 def _on_disk(name: str | None) -> Path | None:
     """A plain file or a folder. What a pipe gives cannot be read twice."""
-    return Path(name) if name and is_local(name) and (Path(name).is_file() or Path(name).is_dir()) else None
+    return Path(name) if name and (is_file(name) or is_folder(name)) else None
 
 
 def _totals(path: Path) -> list[int]:

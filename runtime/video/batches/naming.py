@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...images import IMAGE_SUFFIXES
 from ..reading.discovery import survey
 from ..reading.locations import display_name, is_folder, is_image, is_local, is_url, real_path, stem_of
-from ..settings import Settings
+from ..settings import Format, Settings
 
 LONGEST_NAME = 255  # Bytes, on nearly every file system.
 
@@ -23,7 +23,7 @@ class Task:
 
     source: str = field(repr=False)  # It may be a URL with a password.
     output: Path
-    format: str
+    format: Format
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ def plan_tasks(inputs: Sequence[str], folder: Path, settings: Settings) -> Plan:
         if not is_local(given):
             places[given] = Path(stem_of(given))
             continue
-        root = Path(given)
+        root = Path(given).absolute()
         if real_path(root) == real_path(folder):
             raise InputError(f"In {folder}, outputs could not be told from inputs. Choose another output folder.")
         found = survey(root, skip=folder)

@@ -4,12 +4,14 @@ import functools
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 import av
 from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
+from av.format import Flags
 
 from ...errors import InputError
 from .locations import camera_of, display_name, is_image, is_local, is_playlist
@@ -28,6 +30,7 @@ def open_container(source: str, gpu: int | None = None) -> InputContainer:
     name, local = display_name(source), is_local(source)
     # The limit keeps FFmpeg from decoding a giant frame while it probes.
     options = {"max_pixels": str((MAX_SIDE + 64) ** 2)}
+    options["merge_pmt_versions"] = "1"  # A broadcast may move its picture and sound to other stream numbers midway.
     kind, address, is_file = None, source, False
     if camera := camera_of(source):
         kind, address = {"darwin": ("avfoundation", camera), "win32": ("dshow", f"video={camera}")}.get(
@@ -86,6 +89,16 @@ def video_stream(container: InputContainer, name: str) -> av.VideoStream:
         raise InputError(f"{name} has a video codec that this FFmpeg cannot decode. Transcode it to H.264.")
     check_size(name, stream.codec_context.width, stream.codec_context.height)
     return stream
+
+
+def all_packets(container: InputContainer) -> Iterator[av.Packet]:
+    """Of the streams that were there on opening, and then an empty one for each, which makes its decoder finish."""
+    with suppress(IndexError):  # After those, PyAV may look for a stream that appeared later and that it does not list.
+        yield from container.demux()
+
+
+def has_flag(container: InputContainer, flag: Flags) -> bool:
+    return bool(container.format.flags & cast(int, flag.value))
 
 
 def check_size(name: str, width: int, height: int) -> None:

@@ -43,6 +43,10 @@ def is_folder(source: str) -> bool:
     return is_local(source) and os.path.isdir(source)  # noqa: PTH112
 
 
+def is_file(source: str) -> bool:
+    return is_local(source) and os.path.isfile(source)  # noqa: PTH113
+
+
 def is_image(source: str) -> bool:
     return is_local(source) and Path(source).suffix.lower() in IMAGE_SUFFIXES and not is_folder(source)
 

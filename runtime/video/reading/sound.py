@@ -28,7 +28,7 @@ def picture_first(items: Iterator[Picture | Sound], live: bool, scratch: Path) -
     A file may have hours of sound before it, which waits on the disk in `scratch`. A recording starts at that picture.
     """
     held: deque[Sound] = deque(maxlen=_PACKETS_IN_MEMORY)
-    with tempfile.SpooledTemporaryFile(2**20, dir=scratch) as spool:
+    with tempfile.SpooledTemporaryFile(2**20, dir=str(scratch)) as spool:
         spooled = 0
         for item in items:
             if isinstance(item, Picture):

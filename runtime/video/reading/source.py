@@ -10,10 +10,11 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
+from av.format import Flags
 
 from ...errors import InputError
 from ..picture import Picture
-from .containers import check_size, open_container, reading, video_stream
+from .containers import all_packets, check_size, has_flag, open_container, reading, video_stream
 from .display import Display
 from .length import Tally
 from .locations import display_name, is_folder, is_local
@@ -65,9 +66,12 @@ class Source:
             on_failure.pop_all()
         self.audio = list(container.streams.audio)
         self.seconds = container.duration / av.time_base if container.duration and container.duration > 0 else None
-        self.live = self._listing is None and not (self.seconds and _DOWNLOAD.match(source))
-        # A description of a stream is a file, but what it describes is live.
-        self.live |= container.format.name in ("sdp", "hls") and not self.seconds
+        if self._listing is None:
+            # A relay of a file may state that file's length. A download also has a size, an index or a playlist.
+            is_whole = (container.size or 0) > 0 or stream.frames or container.format.name == "hls"
+            self.live = not (self.seconds and is_whole and _DOWNLOAD.match(source))
+        else:  # A description of a stream is a file, but what it describes is live.
+            self.live = container.format.name in ("sdp", "hls") and not self.seconds
         self.rate = stream.guessed_rate if stream.guessed_rate and stream.guessed_rate <= 1000 else self.rate
         self.frames = stream.frames or (round(self.seconds * self.rate) if self.seconds else None)
 
@@ -114,7 +118,7 @@ class Source:
 
         try:
             yield
-        except InputError:
+        except (InputError, OSError):
             check()  # A change is the better explanation of any damage.
             raise
         check()
@@ -177,14 +181,14 @@ class Source:
             raise InputError(f"{name} holds no frame that can be decoded. Copy or download it again.")
         if not start and (shortfall := tally.shortfall()):
             raise InputError(
-                f"{name} is truncated: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
+                f"{name} is not whole: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
             )
 
     def _packets(self, container: InputContainer, video: av.VideoStream, tally: Tally) -> Iterator[av.Packet]:
         """Video and audio, with repaired timestamps. Audio counts even where it is not kept, so all modes agree."""
 
         def timed() -> Iterator[Timed[av.Packet]]:
-            for packet in container.demux():
+            for packet in all_packets(container):
                 tally.add(packet)
                 index, is_video = packet.stream.index, packet.stream.index == video.index
                 if not is_video and packet.stream.type != "audio":
@@ -196,7 +200,7 @@ class Source:
                 duration = (packet.duration or 0) * unit or (1 / float(self.rate) if is_video else 0)
                 yield Timed(packet, index, packet.dts * unit, shown * unit + duration, is_video and packet.is_keyframe)
 
-        may_leap = self.live or bool(container.format.flags & av.format.Flags.ts_discont.value)
+        may_leap = self.live or has_flag(container, Flags.ts_discont)
         for packet, shift in Timeline[av.Packet](may_leap).repair(timed()):
             if shift and packet.time_base:
                 ticks = round(shift / packet.time_base)

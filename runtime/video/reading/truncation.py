@@ -6,13 +6,16 @@ from typing import IO
 
 from av.container import InputContainer
 
-_MATROSKA = b"\x1a\x45\xdf\xa3"
-_SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+from . import matroska
+
 _TS_PACKET_SIZES = (188, 192, 204)
+_ASF = bytes.fromhex("3026b2758e66cf11")
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 
 
 def is_truncated(path: Path, container: InputContainer) -> bool:
-    """Whether the file is shorter than its own index or header says. This reads a few bytes only."""
+    """Whether the file is shorter than its own index or header says. This reads little, and is asked on opening."""
     size = path.stat().st_size
     ends = [entry.pos + entry.size for stream in container.streams for entry in stream.index_entries[-1:]]
     with path.open("rb") as file:
@@ -22,77 +25,113 @@ def is_truncated(path: Path, container: InputContainer) -> bool:
 
 
 def stated_size(file: IO[bytes]) -> int:
-    """The least size that an AVI, WebP, Matroska or MP4 file's outer structure asks for. Of others, zero."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    head = file.read(8)
-    if head.startswith(_MATROSKA):
-        return _matroska_end(file, size) or 0
-    end = stated = 0
-    if head.startswith(b"RIFF"):  # A large AVI file is several of these chunks.
-        while len(head) == 8 and head.startswith(b"RIFF") and head[4:] != b"\xff" * 4:
-            length = int.from_bytes(head[4:], "little")
-            # Some writers count the first eight bytes in the length, and some do not.
-            stated, end = end + length, end + 8 + length + length % 2
-            file.seek(min(end, size))
-            head = file.read(8)
-    elif head[4:] == b"ftyp":
-        while len(head) == 8:
-            length = int.from_bytes(head[:4], "big")
-            length = int.from_bytes(file.read(8), "big") if length == 1 else length
-            if length < 8:  # The box runs to the end of the file.
-                break
-            end += length
-            if head[4:] in (b"moov", b"moof", b"mdat"):  # Phones append data of their own, which is no box.
-                stated = end
-            file.seek(min(end, size))
-            head = file.read(8)
-    return stated
+    """The least size that a file's outer structure asks for, or zero if it asks for none."""
+    size, head = _size_and_head(file)
+    if head.startswith(matroska.MAGIC):
+        return matroska.segment_end(file, size) or 0
+    if head.startswith(b"RIFF"):
+        return _riff_end(file, size)
+    if head[4:] == b"ftyp":
+        return _mp4_end(file, size)
+    if head == _ASF:
+        return _asf_end(file)
+    return _ogg_end(file, size) if head.startswith(b"OggS") else 0
 
 
 def has_broken_blocks(file: IO[bytes]) -> bool:
-    """Whether a Matroska file has a hole, or ends within a frame. FFmpeg passes over both. This visits every block."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    if file.read(4) != _MATROSKA:
-        return False
-    end, position = _matroska_end(file, size) or size, 0
-    while position < end:
-        file.seek(position)
-        if (element := _read_element(file)) is None:
-            return True
-        kind, length = element
-        position = file.tell() + (0 if kind in (_SEGMENT, _CLUSTER) else length or 0)
-    return position > size
+    """Whether the chain of a file's blocks has a hole or ends within one. This visits all, and is asked at the end."""
+    size, head = _size_and_head(file)
+    if head.startswith(matroska.MAGIC):
+        return matroska.has_broken_blocks(file, size)
+    if head.startswith(b"FLV"):
+        return _has_broken_flv_tags(file, size)
+    if head.startswith(b"\x89PNG"):
+        return _lacks_png_frames(file, size)
+    return head.startswith(b"GIF8") and _has_broken_gif_blocks(file, size)
 
 
-def _matroska_end(file: IO[bytes], size: int) -> int | None:
-    """Where the segment ends. A live recording does not say."""
-    file.seek(0)
-    while element := _read_element(file):
-        kind, length = element
-        if length is None:
+def _size_and_head(file: IO[bytes]) -> tuple[int, bytes]:
+    return file.seek(0, os.SEEK_END), _read_at(file, 0, 8)
+
+
+def _read_at(file: IO[bytes], position: int, count: int) -> bytes:
+    file.seek(position)
+    return file.read(count)
+
+
+def _riff_end(file: IO[bytes], size: int) -> int:
+    """A large AVI file is several RIFF chunks."""
+    position = stated = 0
+    while position + 8 <= size and (head := _read_at(file, position, 8))[:4] == b"RIFF" and head[4:] != b"\xff" * 4:
+        length = int.from_bytes(head[4:], "little")
+        # Some writers count the first eight bytes in the length, and some do not.
+        stated, position = position + length, position + 8 + length + length % 2
+    return stated
+
+
+def _mp4_end(file: IO[bytes], size: int) -> int:
+    position = stated = 0
+    while position + 8 <= size:
+        head = _read_at(file, position, 16)
+        length = int.from_bytes(head[8:] if head[:4] == b"\0\0\0\1" else head[:4], "big")
+        if length < 8:  # The box runs to the end of the file.
             break
-        if kind == _SEGMENT:
-            return file.tell() + length
-        file.seek(min(file.tell() + length, size))
-    return None
+        position += length
+        if head[4:8] in (b"moov", b"moof", b"mdat"):  # Phones append data of their own, which is no box.
+            stated = position
+    return stated
 
 
-def _read_element(file: IO[bytes]) -> tuple[int, int | None] | None:
-    """An EBML element's kind and its length, if it states one. None if no element starts here."""
-    kind = _read_number(file, 4)
-    length = kind and _read_number(file, 8)
-    if not kind or not length:
-        return None
-    unknown = 2 ** (7 * len(length)) - 1
-    value = int.from_bytes(length, "big") & unknown
-    return int.from_bytes(kind, "big"), None if value == unknown else value
+def _asf_end(file: IO[bytes]) -> int:
+    properties = _read_at(file, 0, 2**16).partition(_ASF_FILE_PROPERTIES)[2]
+    is_broadcast = int.from_bytes(properties[72:73], "little") & 1
+    return 0 if is_broadcast else int.from_bytes(properties[24:32], "little")
 
 
-def _read_number(file: IO[bytes], widest: int) -> bytes:
-    """The first byte's leading zeros count the bytes that follow. Empty if they are too many or missing."""
-    first = file.read(1)
-    width = 9 - int.from_bytes(first, "big").bit_length()
-    number = first + file.read(width - 1)
-    return number if width <= widest and len(number) == width else b""
+def _ogg_end(file: IO[bytes], size: int) -> int:
+    """Where the last page ends."""
+    start = max(size - _LONGEST_OGG_PAGE, 0)
+    tail = _read_at(file, start, _LONGEST_OGG_PAGE)
+    page = tail.rfind(b"OggS\0")
+    if page < 0:
+        return 0
+    parts = int.from_bytes(tail[page + 26 : page + 27], "big")
+    return start + page + 27 + parts + sum(tail[page + 27 : page + 27 + parts])
+
+
+def _has_broken_flv_tags(file: IO[bytes], size: int) -> bool:
+    position = int.from_bytes(_read_at(file, 5, 4), "big") + 4
+    while position < size:
+        head = _read_at(file, position, 4)
+        if head[:3] == b"FLV":  # Another recording is joined on.
+            position += 13
+        elif head[0] & 0x1F in (8, 9, 18):  # Audio, video, or data.
+            position += 11 + int.from_bytes(head[1:], "big") + 4
+        else:
+            return True
+    return position > size + 4  # The last four bytes only repeat the tag's length.
+
+
+def _lacks_png_frames(file: IO[bytes], size: int) -> bool:
+    """An animated PNG states its number of frames, and begins each with a chunk."""
+    position, missing = 8, 0
+    while position + 12 <= size and (head := _read_at(file, position, 12))[4:8] != b"IEND":
+        missing += int.from_bytes(head[8:], "big") if head[4:8] == b"acTL" else -(head[4:8] == b"fcTL")
+        position += 12 + int.from_bytes(head[:4], "big")
+    return 0 < missing < 2**31  # A writer that cannot go back leaves the largest number.
+
+
+def _has_broken_gif_blocks(file: IO[bytes], size: int) -> bool:
+    def palette_size(flags_at: int) -> int:
+        flags = int.from_bytes(_read_at(file, flags_at, 1), "big")
+        return 3 << (flags % 8 + 1) if flags & 0x80 else 0
+
+    position = 13 + palette_size(10)
+    while position < size and (kind := _read_at(file, position, 1)) != b";":
+        if kind not in (b"!", b","):  # An extension, or a picture.
+            return size - position > 2  # Some writers leave a stray byte at the end.
+        position += 2 if kind == b"!" else 11 + palette_size(position + 9)
+        while position < size and (length := _read_at(file, position, 1)[0]):
+            position += 1 + length
+        position += 1
+    return position > size

@@ -11,6 +11,7 @@ from av.container import OutputContainer
 SAMPLE_RATE = 48000
 DRIFT = 0.1  # Seconds by which sound may stray from its timestamps before silence is added or sound is dropped.
 LONGEST_SILENCE = 60  # Seconds. In a file, a longer gap stays a gap in the timestamps.
+LONGEST_LAG = 5  # Seconds. A recording's sound that is further behind its picture has dropped out.
 
 # Containers also accept codecs that players then cannot play from them.
 _COPIED = {
@@ -28,6 +29,9 @@ class Track:
 
     def write(self, packet: av.Packet) -> None:
         pass
+
+    def keep_up(self, seconds: float) -> None:
+        """A recording's picture has come this far."""
 
     def finish(self) -> None:
         pass
@@ -102,6 +106,11 @@ class _Encoded(_Written):
 
     def write(self, packet: av.Packet) -> None:
         for frame in self._decode(packet):
+            self._encode(frame)
+
+    def keep_up(self, seconds: float) -> None:
+        # Silence written only when the sound returns would lie far from its picture in the file.
+        for frame in self._silence(round((seconds - LONGEST_LAG) * SAMPLE_RATE) - (self._position or 0)):
             self._encode(frame)
 
     def finish(self) -> None:

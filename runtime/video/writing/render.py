@@ -1,7 +1,6 @@
 """From a picture and its map to an output frame. It works on the codec's own planes, so video never becomes RGB."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import av
@@ -11,7 +10,7 @@ import numpy as np
 from ...errors import InputError
 from ...images import resize
 from ..picture import FULL, LIMITED, RGB, Picture, convert, planes
-from ..reading.locations import display_name
+from ..reading.locations import display_name, is_file
 from ..reading.source import Source
 from ..settings import MAP_MODES, Settings
 
@@ -88,7 +87,7 @@ class Renderer:
 
 def _load_backdrop(name: str) -> np.ndarray:
     """RGB, from an image file or one of FFmpeg's colours."""
-    if Path(name).is_file():
+    if is_file(name):
         with Source(name) as source:
             return convert(next(source.pictures()).frame, "rgb24", RGB).to_ndarray()
     graph = av.filter.Graph()

@@ -78,6 +78,9 @@ class VideoSink(Sink):
         self._durations[frame.pts] = max(round(picture.duration * picture.time_base / self._time_base), 1)
         with self._whole_or_not_at_all():
             self._encode(frame)
+            if self._origin is not None:
+                for track in self._tracks.values():
+                    track.keep_up(picture.seconds - self._origin)
         if self._flush:
             self._flush.when_due()
 
