@@ -94,6 +94,14 @@ def test_a_broadcast_that_goes_on_with_another_programme_is_not_taken_for_ended(
 
 
 @needs_ffmpeg
+def test_joined_files_of_which_only_the_first_can_be_read_are_refused(tmp_path):
+    path = synthetic(tmp_path / "a.flv", tone=None)
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(InputError, match="damaged"):
+        count(path)
+
+
+@needs_ffmpeg
 def test_a_download_that_ends_early_is_refused(tmp_path):
     content = synthetic(tmp_path / "a.mp4", "-movflags", "faststart").read_bytes()
     with av.open(str(tmp_path / "a.mp4")) as container:

@@ -103,12 +103,9 @@ def _has_broken_flv_tags(file: IO[bytes], size: int) -> bool:
     position = int.from_bytes(_read_at(file, 5, 4), "big") + 4
     while position < size:
         head = _read_at(file, position, 4)
-        if head[:3] == b"FLV":  # Another recording is joined on.
-            position += 13
-        elif head[0] & 0x1F in (8, 9, 18):  # Audio, video, or data.
-            position += 11 + int.from_bytes(head[1:], "big") + 4
-        else:
+        if head[0] & 0x1F not in (8, 9, 18):  # Audio, video, or data. FFmpeg also stops at a second file's header.
             return True
+        position += 11 + int.from_bytes(head[1:], "big") + 4
     return position > size + 4  # The last four bytes only repeat the tag's length.
 
 
