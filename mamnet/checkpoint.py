@@ -1,29 +1,22 @@
 """Checkpoints: bare state dicts, for the paper's network under the authors' keys."""
 
 import hashlib
-import pickle
-import re
-import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from runtime.errors import InputError, first_line, require
+from runtime.errors import InputError
 from runtime.files import StrPath, atomic
 
 from . import authors_keys
 from .base import Network
 from .lite.network import Lite
 from .network import MMN
-
-State = dict[str, Tensor]
+from .tensor_files import read_tensors
+from .unwrapping import LITE_KEY, State, unwrap
 
 _NOTES = "mam_vsod"
-_WRAPPERS = ("model_state_dict", "state_dict", "model")
-_PREFIXES = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
 def _stored_key(network: Network, key: str) -> str:
@@ -62,47 +55,13 @@ def load(path: StrPath) -> Network:
 
 
 def read_state(path: Path) -> State:
-    """A file's tensors, out of any wrapper and without the prefixes of DataParallel and torch.compile."""
-    content = read_tensors(path)
-    while isinstance(content, Mapping) and (wrapper := next((key for key in _WRAPPERS if key in content), None)):
-        content = content[wrapper]
-    if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
-        raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    state = OrderedDict((_PREFIXES.sub("", str(key)), value) for key, value in content.items())
-    state._metadata = getattr(content, "_metadata", {})  # type: ignore[attr-defined]
-    return state
-
-
-def read_tensors(path: Path) -> object:
-    if not path.is_file():
-        raise InputError(f"There is no checkpoint file at {path}. Check the path.")
-    with path.open("rb") as file:
-        head = file.read(256)
-        if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
-            raise InputError(f"{path} is a web page, not a checkpoint. Download the file itself, with a browser.")
-        if head.startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not a checkpoint. Run `git lfs pull`.")
-        file.seek(0)
-        safetensors = require("safetensors.torch") if head[8:10] == b'{"' else None
-        try:
-            if safetensors:
-                return safetensors.load_file(path)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-                raise InputError(
-                    f"{path} holds pickled code ({found[1]}), which is never run. "
-                    "Save the weights alone with torch.save(model.state_dict(), path)."
-                ) from error
-            detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).partition('. ')[0]})"
-            raise InputError(f"{path} is truncated or not a checkpoint{detail}. Copy or download it again.") from error
+    """A file's tensors, out of whatever a training script wrapped them in."""
+    return unwrap(read_tensors(path), path)
 
 
 def _empty_network(state: State, source: str) -> Network:
-    if "lite_format" in state:
-        if state["lite_format"].max() > Lite.FORMAT:
+    if LITE_KEY in state:
+        if state[LITE_KEY].max() > Lite.FORMAT:
             raise InputError(f"{source} is a lite checkpoint from a later release. Upgrade mam-vsod.")
         return Lite(motion=any(key.startswith("motion_head.") for key in state))
     if authors_keys.FIRST_KEY in state:

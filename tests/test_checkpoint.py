@@ -1,5 +1,11 @@
+import argparse
+import collections
+import datetime
 import os
+import shutil
+from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -15,6 +21,24 @@ def state():
     return seeded_state("resnet18")
 
 
+class AttributeDict(dict):
+    pass
+
+
+def extras():
+    """What training scripts keep beside the weights."""
+    return {
+        "best": np.float64(0.9),
+        "history": np.arange(3.0),
+        "args": argparse.Namespace(lr=1, out=Path("runs"), data=PureWindowsPath("C:/data")),
+        "hyper_parameters": AttributeDict(size=288),
+        "counts": collections.defaultdict(list, a=[1]),
+        "when": datetime.datetime(2024, 1, 1),
+        "optimizer": {"state": {0: {"exp_avg": torch.zeros(2)}}},
+        "loss": torch.tensor(0.1),
+    }
+
+
 def prefixed(state, prefix):
     return {prefix + key: value for key, value in state.items()}
 
@@ -27,12 +51,40 @@ def prefixed(state, prefix):
         lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
         lambda state, path: torch.save({k: v.double() for k, v in state.items() if "tracked" not in k}, path),
         lambda state, path: safetensors.torch.save_file(prefixed(state, "module._orig_mod."), path),
+        lambda state, path: torch.save(
+            {"state_dict": prefixed(state, "model.") | {"loss.weight": torch.ones(1)}}, path
+        ),
+        lambda state, path: torch.save(extras() | {"net": prefixed(state, "a.encoder.module.")}, path),
+        lambda state, path: torch.save(extras() | {"model": state}, path, _use_new_zipfile_serialization=False),
+        lambda state, path: torch.save({"model": None, "ema": state}, path),
+        lambda state, path: torch.save(AttributeDict(run={"weights": state}), path),
+        lambda state, path: torch.save((state, {"lr": 1}, 7), path),
+        lambda state, path: torch.save(prefixed(state, "module.") | {"n_averaged": torch.tensor(3)}, path),
+        lambda state, path: torch.save({k.replace("encoder.", "encoder.module."): v for k, v in state.items()}, path),
     ],
 )
 def test_every_way_of_saving_gives_the_same_weights(state, tmp_path, save):
     save(state, tmp_path / "wéights [1].pt")
     loaded = checkpoint.state_of(checkpoint.load(tmp_path / "wéights [1].pt"))
     assert checkpoint.digest(loaded) == checkpoint.digest(state)
+
+
+@pytest.mark.parametrize(
+    ("both", "words"),
+    [
+        (lambda model, average: {"ema": average, "net": model}, "under 'net', and not 'ema'"),
+        (lambda model, average: {"backup": average, "model": model}, "under 'model', and not 'backup'"),
+        (
+            lambda model, average: prefixed(average, "ema_model.") | prefixed(model, "net."),
+            "'net.', and not 'ema_model.'",
+        ),
+        (lambda model, average: model | prefixed(average, "swa."), "the top level, and not 'swa.'"),
+    ],
+)
+def test_of_a_model_and_its_average_the_model_is_taken_with_a_word(state, tmp_path, caplog, both, words):
+    torch.save(both(state, {key: value * 2 for key, value in state.items()}), tmp_path / "both.pth")
+    assert checkpoint.digest(checkpoint.read_state(tmp_path / "both.pth")) == checkpoint.digest(state)
+    assert words in caplog.text
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet34", "resnet50"])
@@ -51,6 +103,7 @@ def test_keys_tell_the_backbone(backbone):
         (lambda s: s | {"motion.6.bias": torch.tensor([torch.nan])}, "NaN.* in motion.6.bias"),
         (lambda s: s | {"encoder.bn1.running_var": -torch.ones(64)}, "impossible values"),
         (lambda s: {"conv1.weight": torch.zeros(1)}, "not an MMN-VSOD checkpoint"),
+        (lambda s: torch.nn.Linear(1, 1), "pickled code"),
         (lambda s: [1, 2], "holds no state dict"),
     ],
 )
@@ -91,3 +144,15 @@ def test_pickled_code_is_never_run(tmp_path):
     with pytest.raises(InputError, match="pickled code"):
         checkpoint.load(tmp_path / "code.pth")
     assert not (tmp_path / "ran").exists()
+
+
+def test_pickled_code_beside_the_weights_is_passed_over_and_not_run(state, tmp_path):
+    class CopiesAFile:
+        def __reduce__(self):
+            return shutil.copyfile, (__file__, str(tmp_path / "ran"))
+
+    torch.save({"model": state, "hook": CopiesAFile()}, tmp_path / "code.pth")
+    allowed = set(torch.serialization.get_safe_globals())
+    assert checkpoint.load(tmp_path / "code.pth").backbone == "resnet18"
+    assert not (tmp_path / "ran").exists()
+    assert set(torch.serialization.get_safe_globals()) == allowed

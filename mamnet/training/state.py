@@ -9,7 +9,7 @@ import torch
 from runtime.errors import InputError
 from runtime.files import atomic
 
-from .. import checkpoint
+from ..tensor_files import read_tensors
 from .recipe import Settings
 
 FORMAT = 2
@@ -53,7 +53,7 @@ def read_state(settings: Settings) -> dict[str, Any] | None:
         if (settings.out / "best.pth").exists():
             raise InputError(f"{settings.out} holds a best.pth that a new run would replace. Choose another --out.")
         return None
-    content = checkpoint.read_tensors(path)
+    content = read_tensors(path)
     if not isinstance(content, dict) or content.get("format") not in range(1, FORMAT + 1):
         raise InputError(
             f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."

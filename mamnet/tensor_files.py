@@ -1,0 +1,79 @@
+"""Reading a .pth, .pt or .safetensors file without running any code that it holds."""
+
+import pickle
+import re
+import warnings
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runtime.errors import InputError, first_line, require
+
+MOST_CLASSES = 64
+
+_DICT_LIKE = re.compile(r"(dict|node|munch)$", re.IGNORECASE)
+
+
+class Ignored:
+    """Takes the place of a pickled object that is neither a tensor nor a plain value, such as a run's settings."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _PlainDict:
+    """Takes the place of a dictionary of a special class, so that its items are still read."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+def read_tensors(path: Path) -> object:
+    """The file's content, with `Ignored` for each object that only its own code could make."""
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint file at {path}. Check the path.")
+    with path.open("rb") as file:
+        head = file.read(256)
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise InputError(f"{path} is a web page, not a checkpoint. Download the file itself, with a browser.")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not a checkpoint. Run `git lfs pull`.")
+    safetensors = require("safetensors.torch") if head[8:10] == b'{"' else None
+    try:
+        return safetensors.load_file(path) if safetensors else _unpickle(path)
+    except InputError:
+        raise
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).partition('. ')[0]})"
+        raise InputError(f"{path} is truncated or not a checkpoint{detail}. Copy or download it again.") from error
+
+
+def _unpickle(path: Path) -> object:
+    """PyTorch's safe loader stops at the first class or function that it does not know. That then gets a stand-in."""
+    names: list[str] = []
+    while True:
+        stand_ins = [(_PlainDict if _DICT_LIKE.search(name) else Ignored, name) for name in names]
+        try:
+            with path.open("rb") as file, warnings.catch_warnings(), torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+                warnings.simplefilter("ignore")
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            if not found and not names:
+                raise
+            name = (found[1] if "." in found[1] else f"builtins.{found[1]}") if found else names[-1]
+            if name in names or len(names) == MOST_CLASSES:
+                raise holds_code(path, name) from error
+            names.append(name)
+
+
+def holds_code(path: Path, what: str) -> InputError:
+    return InputError(
+        f"{path} holds pickled code ({what}), which is never run. "
+        "Save the weights alone with torch.save(model.state_dict(), path)."
+    )
