@@ -103,29 +103,74 @@ def _davis(root: Path, split: str) -> list[Video]:
     if listing is None:
         raise InputError(f"{root} has DAVIS's layout but no list {lists[0]}. Add it, or choose another split.")
     # A line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since 2017, a video's name.
-    lines = listing.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     names = dict.fromkeys(
-        found[1] if (found := re.search(r"480p[/\\]([^/\\]+)", line)) else line.strip()
-        for line in lines
-        if line.strip()
+        found[1] if (found := re.search(r"480p[/\\]([^/\\]+)", line)) else line for line in _lines_of(listing)
     )
     if not names:
         raise InputError(f"{listing} is empty. List the videos in it.")
-    return [_video(name, root / "JPEGImages/480p" / name, root / "Annotations/480p" / name) for name in names]
+    frames, labels = root / "JPEGImages/480p", root / "Annotations/480p"
+    present = {folder.name for folder in visible(frames)} if frames.is_dir() else set()
+    if missing := [name for name in names if name not in present]:
+        raise InputError(
+            f"{listing} lists {missing[0]!r:.80}, which is not in {frames}. "
+            "Add that video, or give one video's name on each line."
+        )
+    return [_video(name, frames / name, labels / name) for name in names]
+
+
+def _lines_of(listing: Path) -> list[str]:
+    """Those that are not blank, stripped."""
+    text = listing.read_text(encoding="utf-8-sig", errors="replace")
+    if "\ufffd" in text or "\0" in text:
+        raise InputError(f"{listing} is not UTF-8 text: it may be UTF-16 or a Windows code page. Save it as UTF-8.")
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def read_mask(path: Path) -> np.ndarray:
     """A label as uint8 (H, W), with 255 for the object, however it was saved."""
-    mask = decode(path, cv2.IMREAD_UNCHANGED)
-    if mask.dtype != np.uint8:
-        peak = float(mask.max())
-        mask = cv2.convertScaleAbs(mask, alpha=1 / 257 if peak > 255 else 255 if peak <= 1 else 1)
-    if mask.ndim == 3 and mask.shape[2] == 4 and mask[..., 3].min() < mask[..., 3].max():
-        mask = mask[..., 3]
-    elif mask.ndim == 3:
-        blue, green, red = cv2.split(mask)[:3]
+    image = decode(path, cv2.IMREAD_UNCHANGED)
+    if image.dtype != np.uint8 and not (np.isfinite(image) & (image >= 0)).all():
+        raise InputError(f"The label {path} has values that are negative or not finite. Save it as white on black.")
+    mask = _to_bytes(image if image.ndim == 2 else image[..., :3])
+    if mask.ndim == 3:
+        blue, green, red = cv2.split(mask)
         brightest, darkest = cv2.max(cv2.max(blue, green), red), cv2.min(cv2.min(blue, green), red)
         coloured = (brightest - darkest).max() > 64  # One colour for each object, on black.
         mask = cv2.threshold(brightest, 32, 255, cv2.THRESH_BINARY)[1] if coloured else brightest
+        if image.shape[2] == 4:
+            mask = _with_alpha(mask, brightest, _to_bytes(image[..., 3]), path)
     # Without a bright pixel, the values number the objects.
     return np.ascontiguousarray(mask) if mask.max() > 128 else cv2.threshold(mask, 0, 255, cv2.THRESH_BINARY)[1]
+
+
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    """Values that are wider than a byte may run up to 1, 255 or 65535, or number the objects."""
+    if values.dtype == np.uint8:
+        return np.ascontiguousarray(values)
+    peak = float(values.max())
+    scale = 255 if peak <= 1 or 255 < peak <= 128 * 257 else 1 if peak <= 255 else 1 / 257
+    return (values * float(scale)).round().clip(0, 255).astype(np.uint8)
+
+
+def _with_alpha(drawn: np.ndarray, brightness: np.ndarray, alpha: np.ndarray, path: Path) -> np.ndarray:
+    """The mask of a label with an alpha channel: either that channel, or the mask that its colours have `drawn`.
+
+    A label that is drawn on black may have some transparency too, from an eraser, a soft edge or a margin.
+    """
+    peak = int(alpha.max())
+    clear, solid = alpha <= peak // 16, alpha > peak // 2
+    if not peak or not clear.any():
+        return drawn
+    tones = np.bincount(brightness[solid], minlength=256) / solid.sum()
+    if np.sort(tones)[-8:].sum() < 0.8:  # Not a few flat tones, but a photo that was cut out.
+        return alpha
+    black = tones[0]
+    is_on_black = black > 0.5 and drawn[solid].any()
+    if is_on_black or clear.mean() < 0.01:
+        return np.where(clear, 0, drawn)
+    if black > 0.1 and drawn[solid].any():
+        raise InputError(
+            f"The label {path} has both a transparent part and a black part, and either may be its background. "
+            "Save it as white on black, without transparency."
+        )
+    return alpha

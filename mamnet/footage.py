@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +11,6 @@ from runtime.images import list_images, read_image, resize
 from runtime.video.reading.discovery import find_inputs
 
 from .datasets import Video, find_videos, holds_data_set
-
-if TYPE_CHECKING:
-    from runtime.video.reading.source import Source
-
-SEEK_SECONDS = 5  # Between clips further apart than this, seeking is faster than decoding.
 
 
 @dataclass(frozen=True)
@@ -53,7 +46,9 @@ def _unlabelled(folder: Path) -> Video:
 def sample_clips(source: Video | Path, count: int, size: int) -> Iterator[Sample]:
     """Up to `count` clips that do not overlap, in order, resized to `size`."""
     if isinstance(source, Path):
-        yield from (Sample(str(source), np.stack(clip)) for clip in _decode(source, count, size))
+        from .video_clips import decode_clips  # Only video files need PyAV.
+
+        yield from (Sample(str(source), clip) for clip in decode_clips(source, count, size))
         return
     last = len(source.frames) - 1
     runs = [[min(start + t, last) for t in range(CLIP_FRAMES)] for start in range(0, max(last - 2, 1), CLIP_FRAMES)]
@@ -64,35 +59,9 @@ def sample_clips(source: Video | Path, count: int, size: int) -> Iterator[Sample
 
 
 def most_clips(source: Video | Path) -> int:
-    """How many clips there are, as far as a video file's header tells."""
+    """How many clips there are."""
     if isinstance(source, Video):
         return max(len(source.frames) // CLIP_FRAMES, 1)
-    with _open(source) as video:
-        return max((video.frames or sum(1 for _ in video.pictures())) // CLIP_FRAMES, 1)
+    from .video_clips import read_index
 
-
-def _open(path: Path) -> "Source":
-    from runtime.video.reading.source import Source  # Only video files need PyAV.
-
-    return Source(str(path))
-
-
-def _decode(path: Path, count: int, size: int) -> Iterator[list[np.ndarray]]:
-    with _open(path) as source:
-        seconds = source.seconds or 0
-    if seconds > SEEK_SECONDS * count:
-        for index in range(count):
-            yield from islice(_clips(path, size, seconds * (index + 0.5) / count), 1)
-    else:
-        wanted = set(spread(most_clips(path), count))
-        yield from (clip for index, clip in enumerate(_clips(path, size, 0)) if index in wanted)
-
-
-def _clips(path: Path, size: int, start: float) -> Iterator[list[np.ndarray]]:
-    with _open(path) as source:
-        frames = (picture.for_network(size) for picture in source.pictures(start=start))
-        clip = list(islice(frames, CLIP_FRAMES))
-        clip = (clip + clip[-1:] * CLIP_FRAMES)[:CLIP_FRAMES]
-        while len(clip) == CLIP_FRAMES:
-            yield clip
-            clip = list(islice(frames, CLIP_FRAMES))
+    return read_index(source).clips

@@ -10,7 +10,7 @@ from mamnet.datasets import find_videos, read_mask
 from mamnet.metrics import average, score_frame
 from runtime import InputError
 
-from .helpers import ball, fails, invoke, write_image
+from .helpers import ball, fails, invoke, noise, write_image
 
 
 def test_scores_of_a_frame_worked_by_hand():
@@ -67,11 +67,69 @@ def palette(mask, colours):
         lambda m: palette(255 - m, [255, 255, 255, 0, 0, 0]),
         lambda m: Image.fromarray(np.dstack([m * 0, m * 0, m, m * 0 + 255])),
         lambda m: Image.fromarray(np.dstack([ball()[0], m])),
+        lambda m: Image.fromarray(np.dstack([noise(*m.shape), m])),
+        lambda m: Image.fromarray(np.dstack([m * 0, m])),
+        lambda m: Image.fromarray(np.dstack([255 - m, m])),
+        lambda m: Image.fromarray(np.dstack([m, m // 255])),
+        lambda m: Image.fromarray(np.dstack([m, m * 0, m * 0, m // 3])),
+        lambda m: Image.fromarray(np.dstack([m, m * 0])),
+        lambda m: Image.fromarray(np.dstack([m, m.clip(100)])),
+        lambda m: Image.fromarray(np.dstack([m, 255 - noise(*m.shape)[..., 0] // 8])),
+        lambda m: Image.fromarray(m // 255 * np.uint16(1000)),
+        lambda m: Image.fromarray(np.where(np.indices(m.shape)[1] < 24, m // 255, m // 255 * np.uint16(300))),
     ],
 )
 def test_a_mask_reads_the_same_however_it_was_saved(tmp_path, save):
     save(ball()[1]).save(tmp_path / "mask.png")
     np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), ball()[1])
+
+
+@pytest.mark.parametrize("part", [np.s_[0, 0], np.s_[:3], np.s_[:, 60:]])
+@pytest.mark.parametrize("alpha", [254, 128, 1, 0])
+@pytest.mark.parametrize("colour", [(255, 255, 255), (0, 0, 128), (1, 1, 1)])
+@pytest.mark.parametrize("depth", [np.uint8(1), np.uint16(257)])
+def test_stray_transparency_does_not_hide_a_label_that_is_drawn_on_black(tmp_path, part, alpha, colour, depth):
+    mask = ball()[1]
+    label = np.dstack([mask[..., None] // 255 * np.uint8(colour), np.full_like(mask, 255)])
+    label[..., 3][part] = alpha
+    write_image(tmp_path / "mask.png", label * depth)
+    np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), mask)
+
+
+def test_an_empty_label_with_a_transparent_pixel_is_empty(tmp_path):
+    label = np.full((64, 96, 4), (0, 0, 0, 255), np.uint8)
+    label[0, 0] = 255, 255, 255, 0
+    write_image(tmp_path / "mask.png", label)
+    assert not read_mask(tmp_path / "mask.png").any()
+
+
+def test_a_label_that_could_mean_two_things_is_refused(tmp_path):
+    label = np.full((64, 96, 4), 255, np.uint8)
+    label[:20, :, :3], label[50:, :, 3] = 0, 0
+    write_image(tmp_path / "mask.png", label)
+    with pytest.raises(InputError, match="either may be its background"):
+        read_mask(tmp_path / "mask.png")
+    write_image(tmp_path / "mask.tif", np.full((8, 8), np.nan, np.float32))
+    with pytest.raises(InputError, match="not finite"):
+        read_mask(tmp_path / "mask.tif")
+
+
+@pytest.mark.parametrize(
+    ("listing", "message"),
+    [
+        *(("café\r\n".encode(name), "not UTF-8") for name in ("utf-16", "utf-16-be", "utf-32", "cp1252")),
+        *(("bear\r\n".encode(name), "not UTF-8") for name in ("utf-16-le", "utf-16-be")),
+        (b"name,frames\nbear,4", "lists 'name,frames', which is not in"),
+        (b"..", "lists '..', which is not in"),
+        (b" \r\n", "is empty"),
+    ],
+)
+def test_a_list_that_cannot_be_read_names_the_cause(tmp_path, listing, message):
+    for folder in ("JPEGImages/480p/bear", "ImageSets/480p"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "ImageSets/480p/val.txt").write_bytes(listing)
+    with pytest.raises(InputError, match=rf"val\.txt .*{message}"):
+        find_videos(tmp_path, "val")
 
 
 @pytest.mark.parametrize(
