@@ -8,8 +8,9 @@ import numpy as np
 
 from export import parity, probes
 from export.deploy import deploy
+from export.evidence import evidence_folder
 from export.job import reference_maps, torch_engine
-from export.second_opinion import ask_polygraphy, evidence_folder, make_case
+from export.second_opinion import ask_polygraphy, make_case
 from mamnet.base import Network
 from runtime import Engine
 from runtime.spec import PLAN_SUFFIXES

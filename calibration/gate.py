@@ -13,6 +13,10 @@ from runtime import AccuracyError, Engine
 
 S_LOSS_LIMIT = 0.005
 DISAGREEMENT_LIMIT = 0.05
+# The S-measure scales each map to its own range and sees only labelled frames, so it alone would pass a faint map.
+LABELLED_DISAGREEMENT_LIMIT = 0.2
+# A motion map is a thin outline. Its disagreement is about six times the saliency map's for the same rounding.
+MOTION_LIMIT = 0.3
 
 
 def disagreement(maps: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -27,32 +31,67 @@ def disagreement(maps: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Figure:
+    """One thing that the gate measured, and the most that it may be."""
+
+    name: str
+    value: float
+    limit: float
+
+    @property
+    def excess(self) -> float:
+        return self.value - self.limit
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.value:.4f}, limit {self.limit:g}"
+
+
+@dataclass(frozen=True)
 class Verdict:
-    """`s_loss` is there with labels, and is then what the limit applies to."""
+    """`s_loss` is there with labels, and is then what `limit` applies to. `maps` are the saliency maps."""
 
     s_loss: float | None
     disagreement: float
+    motion_disagreement: float | None
     mean_difference: float
     limit: float
     maps: np.ndarray
 
     @property
-    def figure(self) -> float:
-        return self.disagreement if self.s_loss is None else self.s_loss
+    def figures(self) -> list[Figure]:
+        """All must pass. A `limit` above one of the fixed limits raises that too."""
+        of_saliency = "disagreement with FP32"
+        if self.s_loss is None:
+            figures = [Figure(of_saliency, self.disagreement, self.limit)]
+        else:
+            figures = [
+                Figure("S-measure lost against FP32", self.s_loss, self.limit),
+                Figure(of_saliency, self.disagreement, max(LABELLED_DISAGREEMENT_LIMIT, self.limit)),
+            ]
+        if self.motion_disagreement is not None:
+            figures.append(
+                Figure("the motion map's disagreement", self.motion_disagreement, max(MOTION_LIMIT, self.limit))
+            )
+        return figures
+
+    @property
+    def excess(self) -> float:
+        """By how much the worst figure is over its limit."""
+        return max(figure.excess for figure in self.figures)
 
     @property
     def passed(self) -> bool:
-        return self.figure <= self.limit
+        return all(figure.excess <= 0 for figure in self.figures)
 
     def __str__(self) -> str:
-        measure = "disagreement with FP32" if self.s_loss is None else "S-measure lost against FP32"
-        return f"{measure} {self.figure:.4f}, limit {self.limit:g}, on {len(self.maps)} clips"
+        return f"{'; '.join(map(str, self.figures))}, on {len(self.maps)} clips"
 
 
 class Gate:
     def __init__(self, samples: Sequence[Sample], exact: Engine, tolerance: float | None) -> None:
         self.clips = np.stack([sample.pixels for sample in samples])
         self.reference = exact(self.clips)
+        self._motion = exact.motion(self.clips) if exact.spec.motion else None
         # Labels judge only if every clip has one. Otherwise the unlabelled footage would go unjudged.
         self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else None
         self._score = self._mean_s(self.reference)
@@ -72,13 +111,22 @@ class Gate:
 
     def judge(self, candidate: Engine) -> Verdict:
         try:
-            maps = candidate(self.clips)
+            maps = _finite(candidate(self.clips))
+            motion = None if self._motion is None else _finite(candidate.motion(self.clips))
         except AccuracyError:
-            return Verdict(np.inf if self._labels else None, np.inf, np.inf, self.limit, np.zeros_like(self.reference))
+            s_loss = np.inf if self._labels else None
+            return Verdict(s_loss, np.inf, None, np.inf, self.limit, np.zeros_like(self.reference))
         return Verdict(
             self._score - self._mean_s(maps) if self._labels else None,
             float(disagreement(maps, self.reference).mean()),
+            None if motion is None or self._motion is None else float(disagreement(motion, self._motion).mean()),
             float(np.abs(maps - self.reference).mean()),
             self.limit,
             maps,
         )
+
+
+def _finite(maps: np.ndarray) -> np.ndarray:
+    if not np.isfinite(maps).all():
+        raise AccuracyError("The maps are not finite.")
+    return maps

@@ -1,7 +1,7 @@
 """Keeping the most sensitive layers in floating point until an INT8 graph passes the gate."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,11 +41,17 @@ def repair(
         return attempts[0]
     say(f"INT8 misses the gate ({attempts[0].verdict}). Finding the sensitive layers.")
     clips = clips[:PROBE_CLIPS]
-    reference = floating(clips)
+    saliency_passes = replace(attempts[0].verdict, motion_disagreement=None).passed
+
+    def maps_of(engine: Engine) -> np.ndarray:
+        """Of the output that missed."""
+        return engine.motion(clips) if saliency_passes else engine(clips)
+
+    reference = maps_of(floating)
 
     def harm(group: list[str]) -> float:
         with engine_keeping(layers - set(group)) as engine:
-            return float(disagreement(engine(clips), reference).mean())
+            return float(disagreement(maps_of(engine), reference).mean())
 
     groups = sorted(groups, key=harm, reverse=True)
     # An engine with most of its layers in floating point would not be the INT8 that was asked for.
@@ -57,4 +63,4 @@ def repair(
         say(f"With {len(kept)} of {len(layers)} layers in floating point: {attempts[-1].verdict}.")
         if attempts[-1].verdict.passed:
             break
-    return min(attempts, key=lambda repair: repair.verdict.figure)
+    return min(attempts, key=lambda repair: repair.verdict.excess)

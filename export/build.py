@@ -8,6 +8,8 @@ from runtime.files import StrPath, atomic
 from runtime.spec import PLAN_SUFFIXES, read_spec
 
 from . import parity
+from .evidence import check_evidence, evidence_folder
+from .ownership import refuse_foreign
 from .plan import build_plan, find_builder
 from .plan_check import PlanCheck, Reference
 from .report import Written
@@ -26,6 +28,8 @@ def build(
     path = Path(output) if output else source.with_name(source.stem.removesuffix(".trt") + ".plan")
     if path.suffix.lower() not in PLAN_SUFFIXES:
         raise InputError(f"{path} would not be recognised as a plan. End its name in .plan.")
+    refuse_foreign([path], "-o")
+    check_evidence(evidence_folder(path))
     builder = find_builder(targets, device)
 
     def on_cpu() -> parity.Maps:
@@ -36,8 +40,10 @@ def build(
         plan = build_plan(builder, source.read_bytes(), spec)
         draft.write_bytes(plan.content)
         try:
-            return PlanCheck(builder, plan, source, draft, path, device).run(Reference("ONNX Runtime", on_cpu))
+            written = PlanCheck(builder, plan, source, draft, path, device).run(Reference("ONNX Runtime", on_cpu))
         except AccuracyError as error:
             if spec.precision == "fp32":
                 raise
             raise AccuracyError(f"On this GPU, mam-export would try again with more in FP32. {error}") from error
+        refuse_foreign([path], "-o")  # A build takes minutes, in which a file may have appeared.
+    return written

@@ -117,7 +117,7 @@ class Job:
             return self.spec
         verdict = self.pass_gate(verdict or self.gate.judge(engine), written.path.name)
         written.checked.append(f"{verdict}, {how}")
-        figures = ("s_loss", "disagreement", "mean_difference", "limit")
+        figures = ("s_loss", "disagreement", "motion_disagreement", "mean_difference", "limit")
         written.details["gate"] = {name: getattr(verdict, name) for name in figures} | {"clips": len(verdict.maps)}
         (self.staging / "model.worst.png").write_bytes(worst_frames(self.gate, verdict))
         maps = maps or parity.maps_of(engine, self.clips)
@@ -134,7 +134,7 @@ class Job:
     def pass_gate(self, verdict: Verdict, name: str) -> Verdict:
         if not verdict.passed:
             raise AccuracyError(
-                f"{name} misses the accuracy gate by {verdict.figure - verdict.limit:.4f} ({verdict}). "
+                f"{name} misses the accuracy gate by {verdict.excess:.4f} ({verdict}). "
                 "Choose a milder mode, give more varied --calib footage, or raise --tolerance."
             )
         return verdict

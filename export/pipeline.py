@@ -13,9 +13,11 @@ from runtime.files import write_json
 from runtime.spec import Spec, read_spec
 
 from .deploy import deploy
+from .evidence import check_evidence, evidence_folder
 from .gpu import optional_gpu
 from .job import Job
 from .options import Options
+from .ownership import foreign_plans
 from .plan import Builder, build_plan, find_builder
 from .plan_check import PlanCheck, Reference
 from .publish import publishing
@@ -28,7 +30,10 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
     """Write the engine files into `options.out`. They replace an earlier export only once all have been checked."""
     optional_gpu(options.device)  # A GPU that was asked for and is not there ends the export before its work.
     builder = _builder(options, say)
-    with publishing(Path(options.out)) as staging:
+    folder = Path(options.out)
+    if builder:
+        check_evidence(evidence_folder(folder / PLAN))
+    with publishing(folder, _names(options, builder)) as staging:
         job = _prepare(options, staging, say)
         try:
             files, not_written = _write_files(job, builder)
@@ -44,7 +49,22 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
         source = [file for file in files if file.path.name != PLAN][-1]
         report = Report(read_spec(job.draft_of(source)), ckpt or None, files, not_written, job.network.non_commercial)
         write_json(staging / "model.json", report.to_json())
+    for plan in foreign_plans(folder):
+        say(f"{plan} is from another tool, and was left alone. Rebuild it: it does not belong to the new model.json.")
     return report
+
+
+def _names(options: Options, builder: Builder | None) -> list[str]:
+    """Of the files that this export may write."""
+    written = {
+        "model.json": True,
+        "model.onnx": options.backend != "torch",
+        "model.pt2": options.backend == "torch",
+        "model.trt.onnx": options.int8,
+        "model.worst.png": options.int8 or options.share_deep > 1,
+        PLAN: builder is not None,
+    }
+    return [name for name, is_written in written.items() if is_written]
 
 
 def _plan_is_required(options: Options) -> bool:

@@ -1,13 +1,14 @@
 """From an ONNX graph to a TensorRT plan: one strongly typed path for TensorRT 10, 11 and RTX."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from runtime import BackendError, InputError
 from runtime.backends.tensorrt.libraries import Library, installed, library, no_library, require_driver
 from runtime.cuda.driver import Device
+from runtime.digest import with_digest
 from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec
 
@@ -38,6 +39,7 @@ class Plan:
     layers: int | None
     convolutions: LayerTypes
     linear_layers: LayerTypes
+    has_digest: bool
 
 
 def find_builder(targets: Sequence[str] = (), device: str | None = None) -> Builder:
@@ -117,13 +119,35 @@ def _build(builder: Builder, graph: bytes, spec: Spec) -> Plan:
     layers = [line for line in log.lines if "LayerType:" in line] if library.rtx else []
     kinds = (trt.LayerType.CONVOLUTION, trt.LayerType.MATRIX_MULTIPLY)
     convolutions, linear_layers = (check_types(asked_types(trt, network, kind), layers, log.lines) for kind in kinds)
+    filled_in = _with_digest(builder, bytes(content))
     return Plan(
-        bytes(content),
+        filled_in or bytes(content),
         spec,
         len(layers) // max(config.num_optimization_profiles, 1) or None,
         convolutions,
         linear_layers,
+        has_digest=filled_in is not None,
     )
+
+
+def _with_digest(builder: Builder, content: bytes) -> bytes | None:
+    """The plan with the digest written into its name, or None if TensorRT then refuses it.
+
+    Nothing may be added to a plan, and its layout is not documented: a version may keep a checksum of its own.
+    """
+    filled_in = with_digest(content)
+    return (
+        None
+        if builder.gpu and not _loads(builder.library, filled_in) and _loads(builder.library, content)
+        else filled_in
+    )
+
+
+def _loads(library: Library, content: bytes) -> bool:
+    with library.listen(), suppress(TypeError):  # A runtime that cannot start is a TypeError.
+        runtime = library.trt.Runtime(library.logger)
+        return runtime.deserialize_cuda_engine(content) is not None
+    return False
 
 
 def _attach_timings(library: Library, config: Any) -> Any:

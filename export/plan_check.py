@@ -9,10 +9,11 @@ from pathlib import Path
 from runtime import AccuracyError, BackendError, Engine, MamError
 
 from . import parity
+from .evidence import clear_evidence, evidence_folder
 from .gpu import find_gpu
 from .plan import Builder, Plan
 from .report import Written
-from .second_opinion import ask_polygraphy, clear_evidence, evidence_folder, make_case
+from .second_opinion import ask_polygraphy, make_case
 
 # Failures that say nothing about the plan: a driver or GPU that is too old for TensorRT, or a full GPU.
 _OF_THE_MACHINE = re.compile(r"is too old|out.?of.?memory", re.IGNORECASE)
@@ -83,7 +84,10 @@ class PlanCheck:
     def _from_build_log(self) -> Written:
         plan = self.plan
         details = {"built_by": plan.spec.built_by, "built_for": plan.spec.built_for, "layers": plan.layers}
-        written, listed = Written(self.path, details=details), []
+        # By its size, `Engine` tells this plan without its description from one that another tool built.
+        written, listed = Written(self.path, details=details | {"bytes": len(plan.content)}), []
+        if not plan.has_digest:
+            written.unchecked.append(f"later damage to it, as {plan.spec.built_by} does not load a plan with a digest")
         for kind, types in {"convolutions": plan.convolutions, "linear layers": plan.linear_layers}.items():
             written.details[kind.replace(" ", "_")] = types.counts
             if types.counts:

@@ -9,24 +9,23 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from runtime import Engine
+from runtime import Engine, InputError
 from runtime.backends import gpu_index
 from runtime.backends.cpu import CpuRunner
 from runtime.errors import first_line
 from runtime.spec import Spec
 
 from . import parity
+from .evidence import start_evidence
 from .plan import profile_for
 from .polygraphy_setup import environment, import_polygraphy
 
 TIMEOUT_SECONDS = 600
-_FILES = ("model.plan", "model.onnx", "inputs.json", "expected.json", "reproduce.sh")
 
 
 @dataclass(frozen=True)
@@ -62,19 +61,6 @@ def make_case(spec: Spec, clips: np.ndarray, expected: parity.Maps, on_cpu: Call
     return steps[2]  # The first whose two states come from different frames.
 
 
-def evidence_folder(plan: Path) -> Path:
-    return plan.with_suffix(".failed")
-
-
-def clear_evidence(folder: Path) -> None:
-    """Remove what an earlier failure left, and nothing else."""
-    with suppress(OSError):
-        if (folder / "reproduce.sh").is_file():
-            for name in _FILES:
-                (folder / name).unlink(missing_ok=True)
-            folder.rmdir()
-
-
 def ask_polygraphy(plan: Path, onnx: Path | None, spec: Spec, device: str, case: Case, folder: Path) -> Opinion:
     """Leave the plan, its `onnx` file, the case and the command that reruns it in `folder`, and run that command."""
     if not importlib.util.find_spec("polygraphy"):
@@ -87,6 +73,8 @@ def ask_polygraphy(plan: Path, onnx: Path | None, spec: Spec, device: str, case:
     command = " ".join([*assignments, shlex.join(["polygraphy", *arguments])])
     try:
         _save(plan, onnx, case, command, folder)
+    except InputError as error:
+        return Opinion(False, f"Polygraphy gave no second opinion. {error}")
     except OSError as error:
         return Opinion(False, f"Polygraphy gave no second opinion, as {folder} cannot be written ({error.strerror}).")
     opinion = _judge(spec, case, arguments, settings)
@@ -113,9 +101,7 @@ def _save(plan: Path, onnx: Path | None, case: Case, command: str, folder: Path)
     from polygraphy.comparator import RunResults
     from polygraphy.json import save_json
 
-    clear_evidence(folder)
-    folder.mkdir(exist_ok=True)
-    (folder / "reproduce.sh").write_text(command + "\n", encoding="utf-8")
+    start_evidence(folder, command)
     shutil.copyfile(plan, folder / "model.plan")
     if onnx:
         shutil.copyfile(onnx, folder / "model.onnx")

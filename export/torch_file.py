@@ -1,6 +1,7 @@
 """Making and checking model.pt2."""
 
 import copy
+import io
 from typing import Any
 
 import torch
@@ -39,8 +40,9 @@ def write_program(job: Job) -> Written:
     program = to_program(copy.deepcopy(job.module).half() if half else job.module, job.spec.inputs)
 
     def save(spec: Spec) -> None:
-        with path.open("wb") as file:
-            torch.export.save(program, file, extra_files={"mam_vsod": spec.dumps()})
+        content = io.BytesIO()  # PyTorch's own writer does not survive a full disk.
+        torch.export.save(program, content, extra_files={"mam_vsod": spec.dumps()})
+        path.write_bytes(content.getbuffer())
 
     save(job.spec)
     if half:

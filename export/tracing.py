@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from runtime.digest import with_digest
 from runtime.spec import Spec, TensorSpec
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def _layer_name(node: onnx.NodeProto) -> str | None:
 
 
 def describe(model: onnx.ModelProto, spec: Spec) -> bytes:
-    """The file's content, with the description that makes it an engine."""
+    """The file's content, with the description and digest that make it an engine."""
     del model.metadata_props[:]
     model.metadata_props.add(key="mam_vsod", value=spec.dumps())
-    return model.SerializeToString()
+    return with_digest(model.SerializeToString())

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.core import TyperCommand
 
-from .errors import MamError, describe
+from .errors import MamError, describe, is_out_of_memory
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -46,7 +46,9 @@ def command(function: Callable[..., None]) -> typer.Typer:
         except KeyboardInterrupt:
             say("Interrupted.")
             raise typer.Exit(130) from None
-        except (MamError, ImportError, OSError) as error:
+        except Exception as error:
+            if not isinstance(error, MamError | ImportError | OSError) and not is_out_of_memory(error):
+                raise
             say(f"error: {describe(error)}")
             raise typer.Exit(1) from None
         finally:

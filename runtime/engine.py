@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from .backends import Backend, open_backend
 from .clips import CLIP_FRAMES
@@ -42,6 +42,9 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("An Engine cannot be pickled or copied. Pass its file's path, and open one in each process.")
 
     def close(self) -> None:
         """Free everything, once other threads have left the back end. Closing twice is harmless."""

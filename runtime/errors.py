@@ -1,6 +1,8 @@
 """The errors that the toolkit raises on purpose. Each message is one line: the cause, then the fix."""
 
+import errno
 import importlib
+import re
 from types import ModuleType
 
 
@@ -19,6 +21,15 @@ class BackendError(MamError, RuntimeError):
 class AccuracyError(MamError):
     """A result that is not finite, or too far from its reference."""
 
+
+NO_MEMORY = "Memory ran out. Free some, or use a smaller size or batch."
+
+# Most libraries have no class for it. These are the words of PyTorch, ONNX Runtime, OpenVINO, OpenCV, C++ and Python.
+_WORDS_FOR_NO_MEMORY = re.compile(
+    r"(can't|cannot|failed to|unable to) allocate|out of memory|(not enough|insufficient) memory|bad.alloc"
+    r"|alloc(ation)? failed|can't start new thread|could not create a primitive$",
+    re.IGNORECASE,
+)
 
 _EXTRAS = {
     "onnxruntime": "cpu (or gpu)",
@@ -61,8 +72,24 @@ def first_line(error: BaseException | str) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether a lack of memory lies behind `error`, whichever library raised or wrapped it."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        if isinstance(link, OSError):  # Its text may hold a file's name.
+            return link.errno == errno.ENOMEM
+        if isinstance(link, MemoryError) or _WORDS_FOR_NO_MEMORY.search(str(link)):
+            return True
+        seen.append(link)
+        link = link.__cause__ or link.__context__
+    return False
+
+
 def describe(error: BaseException) -> str:
     """One line for the user."""
+    if not isinstance(error, MamError) and is_out_of_memory(error):
+        return NO_MEMORY
     if isinstance(error, ImportError):
         return str(missing_extra(error))
     if isinstance(error, OSError) and error.strerror:

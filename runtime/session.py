@@ -10,6 +10,7 @@ import numpy as np
 from .arrays import Array
 from .backends import Backend
 from .errors import AccuracyError, InputError
+from .forks import after_fork, never_free
 
 Wait = Callable[[], None]
 
@@ -17,20 +18,30 @@ Wait = Callable[[], None]
 class Session:
     def __init__(self, backend: Backend) -> None:
         self.spec, self.depth, self._backend = backend.spec, backend.depth, backend
-        self._users, self._closed, self._idle = 0, False, threading.Condition()
+        self._users, self._idle = 0, threading.Condition()
+        self._refusal = ""  # Why it cannot be used any more.
         self._free = weakref.finalize(self, backend.close)
+        _SESSIONS.add(self)
+
+    def inherit(self) -> None:
+        """In a forked child, where the back end stays the parent's to free."""
+        if self._free.detach():
+            never_free(self._backend)
+            if self._users or not self._backend.works_after_fork:
+                self._refusal = "This engine was opened before the process forked. Open one in each process."
+        self._users, self._idle = 0, threading.Condition()
 
     def close(self) -> None:
         with self._idle:
-            self._closed = True
+            self._refusal = "This engine is closed. Open a new one."
             self._idle.wait_for(lambda: not self._users)
             self._free()
 
     @contextmanager
     def use(self) -> Iterator[Backend]:
         with self._idle:
-            if self._closed:
-                raise InputError("This engine is closed. Open a new one.")
+            if self._refusal:
+                raise InputError(self._refusal)
             self._users += 1
         try:
             yield self._backend
@@ -54,3 +65,12 @@ class Session:
                 )
 
         return wait
+
+
+_SESSIONS: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+@after_fork
+def _inherit_all() -> None:
+    for session in _SESSIONS:
+        session.inherit()

@@ -3,9 +3,13 @@
 import json
 import mmap
 import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
+from . import digest
 from .clips import CLIP_FRAMES
 from .errors import InputError
 
@@ -13,9 +17,13 @@ FORMAT = 2
 REPORT_FORMAT = 1  # Of model.json.
 MAX_SIZE = 1024
 PLAN_SUFFIXES = (".plan", ".engine", ".trt")
+_MOST_CLIPS = 256  # In a batch. mam-bench's baselines go beyond what mam-export allows.
+_MOST_STATE = 256  # Values for each pixel: several times what any of the networks keeps.
 STATES = ("before", "current", "next")
 _MARKER = "mam-vsod:"
 _PATTERN = re.compile(_MARKER.encode() + rb"\{[^{}]{1,2000}\}")
+_ADDED_IN_FORMAT_2 = {"network", "bfloat16"}
+_GET_IT_AGAIN = "Copy or export it again."
 
 
 def check_size(size: int, smallest: int = 32) -> None:
@@ -89,48 +97,132 @@ class Spec:
         if not self.motion:
             raise InputError("This engine has no motion head. Export it with --motion.")
 
+    def require_tensors(self, shapes: Mapping[str, Sequence[object]], name: str) -> None:
+        """Hold the description against the `shapes` of a graph's inputs and outputs. A free axis is not a number."""
+        described = {key: tensor.shape for key, tensor in (self.inputs | self.outputs).items()}
+        if shapes.keys() != described.keys() or not all(_fits(shapes[key], described[key]) for key in described):
+            raise InputError(f"{name} is damaged: its tensors are not those that it describes. {_GET_IT_AGAIN}")
+
     def dumps(self) -> str:
-        return _MARKER + json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
+        """The description, with a blank that `digest.with_digest` fills in once the file is complete."""
+        fields = {"format": FORMAT, **asdict(self), digest.FIELD: digest.BLANK}
+        return _MARKER + json.dumps(fields, separators=(",", ":"))
 
     @staticmethod
     def find(content: bytes | mmap.mmap, source: Path) -> "Spec | None":
-        """The description in `content`. It is plain text in all three kinds of file, so no library is needed."""
-        found = _PATTERN.search(content, max(content.rfind(_MARKER.encode()), 0))
-        if not found:
+        """The description in `content`. It is plain text in all three kinds of file, so no library is needed.
+
+        It is an error if its values are impossible, or if its digest is not that of `content`.
+        """
+        if (start := content.rfind(_MARKER.encode())) < 0:
             return None
+        damaged = InputError(f"{source} is damaged, or was changed after it was written. {_GET_IT_AGAIN}")
+        if not (found := _PATTERN.match(content, start)):
+            raise damaged
         try:
             fields = json.loads(found[0][len(_MARKER) :])
             version = fields.pop("format")
-            if version <= FORMAT:
-                return Spec(**fields)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{source} is damaged. Copy or export it again.") from error
-        raise InputError(f"{source} has engine format {version}, and this release reads {FORMAT}. Upgrade mam-vsod.")
+        except (ValueError, KeyError, RecursionError) as error:
+            raise damaged from error
+        if type(version) is not int or version < 1:
+            raise damaged
+        if version > FORMAT:
+            raise InputError(
+                f"{source} has engine format {version}, and this release reads {FORMAT}. Upgrade mam-vsod."
+            )
+        fields.pop(digest.FIELD, None)
+        spec = _checked(fields, source, _GET_IT_AGAIN)
+        if not digest.digest_matches(content, slice(*found.span())):
+            raise damaged
+        return spec
 
 
-def find_spec(path: Path) -> Spec | None:
+def _fits(shape: Sequence[object], described: Sequence[int]) -> bool:
+    # A free axis is never compared: PyTorch would take the comparison as fixing it.
+    return len(shape) == len(described) and all(
+        not isinstance(have, int) or have == want for have, want in zip(shape, described, strict=True)
+    )
+
+
+def _checked(fields: dict[str, Any], source: Path, fix: str) -> Spec:
+    """Buffers are sized and cache files named from these values, so none is taken on trust."""
+
+    def damaged(how: str) -> InputError:
+        return InputError(f"{source} is damaged: its description {how}. {fix}")
+
+    def impossible(name: str) -> InputError:
+        return damaged(f"gives {name} as {fields[name]!a:.40}")
+
+    defaults = asdict(Spec())
+    if unknown := fields.keys() - defaults.keys():
+        raise damaged(f"has the unknown field {min(unknown)!a:.40}")
+    if missing := defaults.keys() - fields.keys() - _ADDED_IN_FORMAT_2:
+        raise damaged(f"lacks {min(missing)}")
+    for name, value in fields.items():
+        # Tools that rewrite JSON turn 0.0 into 0.
+        if type(value) is not type(defaults[name]) and not (name == "drift" and type(value) is int):
+            raise impossible(name)
+    spec = Spec(**fields)
+    possible = {
+        "size": 32 <= spec.size <= MAX_SIZE and spec.size % 32 == 0,
+        "state_size": 0 <= spec.state_size <= _MOST_STATE * spec.size**2,
+        "max_batch": 1 <= spec.max_batch <= (1 if spec.stream else _MOST_CLIPS),
+        "precision": spec.precision in ("fp32", "fp16", "int8"),
+        "share_deep": spec.share_deep in ((1,) if spec.stream else (1, 2, 4)),
+        "network": spec.network in ("paper", "lite"),
+        "backbone": re.fullmatch(r"[\w.-]{0,64}", spec.backbone, re.ASCII),
+        "drift": 0 <= spec.drift <= 1,
+        "cpu_only": spec.precision == "int8" or not spec.cpu_only,
+        **{name: fields[name].isprintable() for name in ("weights", "built_by", "built_for")},
+    }
+    for name, is_possible in possible.items():
+        if not is_possible:
+            raise impossible(name)
+    return spec
+
+
+@contextmanager
+def _content_of(path: Path) -> Iterator[bytes | mmap.mmap]:
     if not path.is_file():
         raise InputError(f"There is no engine file at {path}. Check the path, or make one with mam-export.")
     if not path.stat().st_size:
-        return None
+        yield b""
+        return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return Spec.find(content, path)
+        yield content
+
+
+def find_spec(path: Path) -> Spec | None:
+    """The description in the file itself. It is an error if the file is damaged."""
+    with _content_of(path) as content:
+        spec = Spec.find(content, path)
+    if spec and path.suffix.lower() == ".pt2" and not digest.archive_is_whole(path):
+        raise InputError(f"{path} is damaged. {_GET_IT_AGAIN}")
+    return spec
+
+
+def load_report(path: Path) -> dict[str, Any] | None:
+    """The content of a model.json, or None unless some release of mam-export wrote it."""
+    with suppress(ValueError, RecursionError):
+        report = json.loads(path.read_bytes()) if path.is_file() else None
+        if isinstance(report, dict) and type(report.get("mam_vsod_report")) is int:
+            return report
+    return None
 
 
 def find_reported_spec(plan: Path) -> Spec | None:
     """The description in the model.json beside a plan. It stands in where trtexec or Polygraphy built the plan."""
-    path = plan.with_name("model.json")
+    path, fix = plan.with_name("model.json"), "Copy the one that came with the ONNX file."
     if not path.is_file():
         return None
-    try:
-        report = json.loads(path.read_bytes())
-        if report["mam_vsod_report"] <= REPORT_FORMAT:
-            return Spec(**report["engine"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged, or not from this release's mam-export. Copy the one that came with the ONNX file."
-        ) from error
-    raise InputError(f"{path} is from a later release. Upgrade mam-vsod.")
+    match load_report(path):
+        case {"mam_vsod_report": version} if version > REPORT_FORMAT:
+            raise InputError(f"{path} is from a later release. Upgrade mam-vsod.")
+        case {"files": {"model.plan": {"bytes": size}}} if size == plan.stat().st_size:
+            raise InputError(f"{plan} is damaged: it has lost its description. {_GET_IT_AGAIN}")
+        case {"engine": dict(fields)}:
+            return _checked(fields, path, fix)
+    raise InputError(f"{path} is damaged, or not from this release's mam-export. {fix}")
 
 
 def read_spec(path: Path) -> Spec:
@@ -143,12 +235,11 @@ def read_spec(path: Path) -> Spec:
             f"{path} is truncated, or was built by another tool. Copy it again, or put the model.json that "
             "mam-export wrote beside it."
         )
-    raise InputError(f"{path} is truncated, or was not made by mam-export. Copy or export it again.")
+    raise InputError(f"{path} is truncated, or was not made by mam-export. {_GET_IT_AGAIN}")
 
 
 def has_description(path: Path) -> bool:
-    """Whether any release of this toolkit wrote the file."""
-    try:
-        return find_spec(path) is not None
-    except InputError:
-        return True
+    """Whether any release of this toolkit wrote the engine file. It may have been damaged since."""
+    with suppress(InputError, OSError), _content_of(path) as content:
+        return content.rfind(_MARKER.encode() + b'{"format":') >= 0
+    return False

@@ -2,6 +2,7 @@ import json
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -19,10 +20,11 @@ from benchmarks.tables import print_speed
 from export.build import build
 from export.polygraphy_setup import import_polygraphy
 from export.second_opinion import Opinion
+from export.tracing import describe
 from mamnet import checkpoint
 from runtime import BackendError, Engine
 from runtime.cuda.driver import has_gpu
-from runtime.spec import Spec
+from runtime.spec import Spec, read_spec
 
 from .helpers import fails, invoke, noise, seeded_state
 
@@ -62,7 +64,7 @@ def test_wrong_results_and_a_wrong_checkpoint_fail(exported, small_ckpt, tmp_pat
     model = onnx.load(path)
     weight = next(tensor for tensor in model.graph.initializer if tensor.name.endswith("resnet.conv1.weight"))
     weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight)[:, ::-1], weight.name))  # BGR for RGB.
-    onnx.save(model, path)
+    Path(path).write_bytes(describe(model, read_spec(Path(path))))
     assert "too far from PyTorch" in fails(
         bench_main, "--engine", path, "--ckpt", small_ckpt, "--runs", 1, "--no-memory"
     )

@@ -8,15 +8,23 @@ import pytest
 from onnx import numpy_helper
 
 from calibration import footage, ranges
-from calibration.gate import disagreement
+from calibration.gate import Gate, disagreement
+from export import parity
 from export.cli import build_main, export_main
+from export.deploy import deploy
+from export.job import torch_engine
 from export.options import Options
 from export.pipeline import export_model
+from export.tracing import to_onnx
+from mamnet import checkpoint
+from mamnet.footage import most_clips, sample_clips
 from runtime import AccuracyError, Engine, InputError
 from runtime.scenes import is_cut
+from runtime.spec import Spec
+from runtime.video.reading.source import Source
 
 from .helpers import ball, fails, noise, reference, write_image
-from .videos import balls, write_video
+from .videos import balls, ffmpeg, needs_ffmpeg, write_video
 
 
 @pytest.fixture
@@ -101,6 +109,51 @@ def test_sharing_passes_the_gate_too_and_never_crosses_a_cut(small_ckpt, unlabel
         np.testing.assert_allclose(list(engine.stream(first + second)), apart, atol=1e-5)
 
 
+@pytest.fixture
+def shared(small_ckpt, once, monkeypatch):
+    """The module of an export at size 32 with motion and --share-deep 2. Exports use its graph, traced once."""
+    module, spec = deploy(checkpoint.load(small_ckpt), 32, motion=True, share_deep=2), Spec(32, motion=True)
+    folder = once("shared", lambda into: onnx.save(to_onnx(module, spec.inputs, list(spec.outputs)), into / "g.onnx"))
+    monkeypatch.setattr("export.onnx_files.to_onnx", lambda *_: onnx.load(folder / "g.onnx"))
+    return module
+
+
+def test_int8_with_sharing_gates_both_maps_of_both_graphs(shared, data_set, small_ckpt, tmp_path):
+    options = {"int8": True, "share_deep": 2, "motion": True, "size": 32, "backend": "onnx", "tolerance": 1}
+    files = export_model(Options(small_ckpt, tmp_path, calib=[data_set], **options)).to_json()["files"]
+    clips = np.array(balls(4, width=32, height=32))
+    for name in ("model.onnx", "model.trt.onnx"):
+        gate = files[name]["gate"]
+        assert gate["s_loss"] is not None
+        assert 0 < gate["disagreement"] < 1
+        assert 0 < gate["motion_disagreement"] < 1
+        with Engine(tmp_path / name, "cpu") as engine, torch_engine(shared, engine.spec) as unrounded:
+            assert (engine.spec.precision, engine.spec.share_deep) == ("int8", 2)
+            assert 0 < parity.compare(parity.maps_of(engine, clips), parity.maps_of(unrounded, clips)).mean < 0.03
+
+
+@pytest.mark.parametrize(
+    "options", [{"int8": True}, {"share_deep": 2}, {"share_deep": 2, "fp16": True}], ids=["int8", "shared", "fp16"]
+)
+def test_an_export_with_a_spoilt_motion_map_is_not_written(
+    shared, small_ckpt, unlabelled, tmp_path, monkeypatch, options
+):
+    """Only the gate's reference is inverted, so that no earlier check can be what notices."""
+    monkeypatch.setattr("export.job.Job.check_rewrites", lambda *_: None)
+    monkeypatch.setattr("mamnet.base.Anatomy.groups", lambda _, layers: [layers])  # Which shortens the repair.
+
+    def inverted_gate(*arguments):
+        gate = Gate(*arguments)
+        gate._motion = 1 - gate._motion
+        return gate
+
+    monkeypatch.setattr("export.job.Gate", inverted_gate)
+    common = {"motion": True, "calib": unlabelled, "size": 32, "backend": "onnx", "tolerance": 0.5}
+    with pytest.raises(AccuracyError, match=r"misses the accuracy gate.*motion map's disagreement (1|0\.[5-9])"):
+        export_model(Options(small_ckpt, tmp_path, **common, **options))
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_stream_engine_can_be_int8(exported, unlabelled, small_ckpt):
     frames = np.array(balls(6, width=64))
     with Engine(exported(int8=True, stream=True, calib=unlabelled, tolerance=1) / "model.onnx") as engine:
@@ -165,6 +218,37 @@ def test_a_long_video_is_sampled_all_over(tmp_path, monkeypatch):
     )
     corners = np.array([sample.pixels[0, -1, -1] for sample in footage.choose([path], 32, False, False).gate], int)
     assert all(np.abs(corners - frame[-1, -1]).max(1).min() < 12 for frame in frames[::8])
+
+
+LONG_AUDIO = ["-f", "lavfi", "-i", "anullsrc=r=8000:d=400", "-c:a", "pcm_u8"]
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("name", "key_frames", "options", "most_decoded"),
+    [
+        ("a.mp4", "infinite", [], 1000),
+        ("a.ts", "infinite", [], 1000),
+        ("a.mkv", "600", [], 1000),
+        ("a.h264", "10", [], 1000),
+        ("a.mp4", "10", [], 200),
+        ("a.ts", "10", [], 200),
+        ("a.flv", "10", [], 200),
+        ("a.mkv", "10", ["-output_ts_offset", 5000], 200),
+        ("a.mkv", "10", LONG_AUDIO, 200),
+    ],
+)
+def test_clips_come_from_all_over_whatever_the_key_frames(
+    tmp_path, monkeypatch, name, key_frames, options, most_decoded
+):
+    source = ["-f", "lavfi", "-i", "color=s=32x32:r=5:d=200,format=yuv420p,geq=lum=16+N/5:cb=128:cr=128"]
+    ffmpeg(*source, *options, "-x264-params", f"keyint={key_frames}:scenecut=0", "-c:v", "libx264", tmp_path / name)
+    decoded, pictures = [], Source.pictures
+    monkeypatch.setattr(Source, "pictures", lambda *a, **k: (decoded.append(0) or p for p in pictures(*a, **k)))
+    numbers = [sample.pixels.mean() * 219 / 255 * 5 for sample in sample_clips(tmp_path / name, 4, 32)]
+    assert numbers == pytest.approx([125, 375, 625, 875], abs=20)
+    assert len(decoded) <= most_decoded
+    assert most_clips(tmp_path / name) == 250
 
 
 @pytest.mark.parametrize(

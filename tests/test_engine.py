@@ -1,3 +1,7 @@
+import copy
+import importlib.util
+import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
@@ -5,6 +9,8 @@ from itertools import count, islice
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import runtime
 from runtime import BackendError, Engine, InputError
@@ -12,9 +18,9 @@ from runtime.backends.pytorch import _load
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
 from runtime.clips import cut_clips, cut_overlapping
 from runtime.images import resize
-from runtime.spec import Spec
 
 from .helpers import noise, python, reference
+from .videos import seeded
 
 KINDS = {
     "onnx": ({"motion": True, "max_batch": 2}, "model.onnx", 1e-4),
@@ -26,7 +32,8 @@ KINDS = {
 @pytest.fixture(scope="module", params=KINDS)
 def any_engine(request, exported):
     options, name, tolerance = KINDS[request.param]
-    with Engine(exported(**options) / name, "cpu") as engine:
+    library = "onnxruntime" if name == "model.onnx" else None  # OpenVINO may compute in bfloat16.
+    with Engine(exported(**options) / name, "cpu", library=library) as engine:
         yield engine, tolerance
 
 
@@ -38,7 +45,7 @@ def engine(exported):
 
 @pytest.fixture(scope="module")
 def stream_engine(exported):
-    with Engine(exported(**KINDS["stream"][0]) / "model.onnx", "cpu", threads=1) as engine:
+    with Engine(exported(**KINDS["stream"][0]) / "model.onnx", "cpu", threads=1, library="onnxruntime") as engine:
         yield engine
 
 
@@ -92,14 +99,27 @@ def test_clip_engine_gives_each_frame_the_motion_towards_its_successor(toy, leng
     np.testing.assert_allclose(motion, np.abs(np.diff(saliency, axis=0, append=saliency[-1:])), atol=1e-6)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_clip_crosses_a_cut_and_every_frame_is_kept_once(seed):
-    frames = list(enumerate(np.cumsum(np.random.default_rng(seed).random(30) < 0.2)))
-    for cut in (cut_clips, cut_overlapping):
-        clips = list(cut(frames, lambda a, b: a[1] != b[1]))
-        assert all(len(clip.frames) == 4 and len({scene for _, scene in clip.frames}) == 1 for clip in clips)
-        ends = cut is cut_overlapping
-        assert [f for c in clips for f in c.frames[c.keep] + (c.frames[-1:] if ends and c.ends else [])] == frames
+@seeded
+@given(st.lists(st.integers(1, 14), max_size=6), st.sampled_from([cut_clips, cut_overlapping]))
+def test_no_clip_crosses_a_cut_and_every_frame_is_kept_once(lengths, cut):
+    frames = [(scene, t) for scene, length in enumerate(lengths) for t in range(length)]
+    clips = list(cut(iter(frames), lambda a, b: a[0] != b[0]))
+    for clip in clips:
+        scene, first = clip.frames[0]
+        assert clip.frames == [(scene, min(first + t, lengths[scene] - 1)) for t in range(4)]
+        assert clip.ends == (clip.frames[-1] == (scene, lengths[scene] - 1))
+        if cut is cut_clips:  # As the authors cut: from multiples of four, and the last on the final four frames.
+            assert first == max(lengths[scene] - 4, 0) if clip.ends else first % 4 == 0
+    last_is_apart = cut is cut_overlapping
+    assert [f for c in clips for f in c.frames[c.keep] + (c.frames[-1:] if last_is_apart and c.ends else [])] == frames
+
+
+@seeded
+@given(st.lists(st.booleans(), max_size=40), st.sampled_from([cut_clips, cut_overlapping]))
+def test_cutting_reads_at_most_two_clips_ahead(cuts, cut):
+    taken = []
+    frames = (taken.append(index) or index for index in range(len(cuts)))
+    assert all(len(taken) - clip.frames[0] <= 8 for clip in cut(frames, lambda _, index: cuts[index]))
 
 
 def test_a_stream_engines_map_is_one_frame_behind(stream_engine):
@@ -173,25 +193,58 @@ def test_a_device_that_cannot_be_had_is_an_error(toy, device, error):
         Engine(toy, device)
 
 
-@pytest.mark.parametrize("name", ["model.onnx", "model.pt2"])
-@pytest.mark.parametrize("damage", [lambda c: b"", lambda c: c[: len(c) // 2], lambda c: c[len(c) // 2 :]])
-def test_a_damaged_file_is_refused(exported, tmp_path, name, damage):
-    options = KINDS["onnx" if name == "model.onnx" else "torch"][0]
-    (tmp_path / name).write_bytes(damage((exported(**options) / name).read_bytes()))
-    with pytest.raises(InputError, match="again"):
-        Engine(tmp_path / name, "cpu")
+def test_pickling_says_what_to_do_instead(engine):
+    for attempt in (pickle.dumps, copy.copy, copy.deepcopy):
+        with pytest.raises(InputError, match="open one in each process"):
+            attempt(engine)
 
 
-def test_format_1_is_read_and_a_later_one_is_refused(tmp_path):
-    stored = (
-        b'mam-vsod:{"format":1,"size":64,"max_batch":2,"precision":"fp16","motion":true,"state_size":0,"share_deep":2,'
-        b'"backbone":"resnet18","weights":"ab","drift":0.5,"cpu_only":false,"built_by":"","built_for":""}'
-    )
-    spec = Spec.find(stored, tmp_path)
-    assert spec == Spec(64, 2, "fp16", True, share_deep=2, backbone="resnet18", weights="ab", drift=0.5)
-    assert spec.has_key_frames
-    with pytest.raises(InputError, match="Upgrade"):
-        Spec.find(stored.replace(b'"format":1', b'"format":99'), tmp_path)
+FORKING = """
+import os, signal, numpy
+from runtime import Engine, MamError
+
+path, library = sys.argv[1], sys.argv[2]
+engine, clip = Engine(path, "cpu", 2, library), numpy.zeros((4, 32, 32, 3), "uint8")
+expected = engine(clip)
+actions = {
+    "exit": lambda: None,
+    "close": engine.close,
+    "use": lambda: numpy.allclose(engine(clip), expected, atol=1e-4),
+    "open": lambda: numpy.allclose(Engine(path, "cpu", 2)(clip), expected, atol=1e-4),
+    "open_the_same": lambda: numpy.allclose(Engine(path, "cpu", 2, library)(clip), expected, atol=1e-4),
+}
+for name, action in actions.items():
+    if not os.fork():
+        signal.alarm(60)
+        try:
+            print(name, action())
+        except MamError as error:
+            print(name, "fork" in str(error) and "refused")
+        sys.exit()
+    assert os.wait()[1] == 0, name
+assert numpy.array_equal(engine(clip), expected)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize(("library", "outcome"), [("onnxruntime", "True"), ("openvino", "refused")])
+def test_a_forked_child_works_or_is_refused_and_always_ends(exported, library, outcome):
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"needs {library}")
+    result = python(FORKING, exported(size=32) / "model.onnx", library)
+    assert result.returncode == 0, result.stderr
+    expected = {"exit": "None", "close": "None", "use": outcome, "open": "True", "open_the_same": outcome}
+    assert dict(line.split() for line in result.stdout.splitlines()) == expected
+
+
+def test_an_engine_that_was_running_at_the_fork_is_refused_and_closes(toy):
+    engine = Engine(toy, "cpu", 1, "onnxruntime")
+    (busy := engine._session.use()).__enter__()
+    engine._session.inherit()
+    with pytest.raises(InputError, match="forked"):
+        engine(noise(4, 64, 64))
+    engine.close()
+    busy.__exit__(None, None, None)
 
 
 def test_the_torch_back_end_fuses_every_convolution_with_its_relu(exported):

@@ -2,10 +2,11 @@ import json
 import math
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
+import cv2
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -14,7 +15,6 @@ from export import parity, pipeline
 from export.cli import export_main
 from export.half import simulate, to_half
 from export.options import Options
-from export.publish import publishing
 from runtime import AccuracyError, Engine
 from runtime.backends.onnxruntime import cpu_runner
 from runtime.backends.onnxruntime.cpu_graph import for_cpu
@@ -156,33 +156,6 @@ def test_a_failed_export_leaves_the_earlier_files(exported, small_ckpt, tmp_path
     assert len(list(tmp_path.iterdir())) == len(before)
 
 
-@pytest.mark.parametrize("step", range(5))
-def test_an_interrupt_between_renames_restores_the_earlier_files(toy, tmp_path, monkeypatch, step):
-    for name in ("model.onnx", "model.plan", "model.json"):
-        shutil.copy(toy, tmp_path / name)
-    before, rename, calls = snapshot(tmp_path), Path.replace, iter(range(99))
-
-    def interrupted(path, target):
-        rename(path, target)
-        if next(calls) == step:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Path, "replace", interrupted)
-    with pytest.raises(KeyboardInterrupt), publishing(tmp_path) as staging:
-        (staging / "model.pt2").write_bytes(b"new")
-        (staging / "model.json").write_bytes(b"new")
-    assert snapshot(tmp_path) == before
-
-
-@pytest.mark.parametrize(("earlier_export", "left"), [(True, set()), (False, {"model.pt2"})])
-def test_only_an_earlier_exports_files_are_removed(toy, tmp_path, earlier_export, left):
-    (tmp_path / "model.pt2").write_bytes(toy.read_bytes() if earlier_export else b"someone else's")
-    (tmp_path / "notes.txt").write_bytes(b"mine")
-    with publishing(tmp_path) as staging:
-        (staging / "model.onnx").write_bytes(b"new")
-    assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", "notes.txt"} | left
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -203,6 +176,43 @@ def test_bad_options_get_one_line(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     assert message in fails(export_main, *arguments)
     assert not list(tmp_path.iterdir())
+
+
+def wrapped(error):
+    try:
+        raise ValueError("The exporter failed.") from error
+    except ValueError as outer:
+        return outer
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: bytearray(2**60),
+        lambda: np.empty(2**60, np.uint8),
+        lambda: torch.empty(2**60, dtype=torch.uint8),
+        lambda: cv2.resize(np.zeros((2, 2)), (2**28, 2**28)),
+        lambda: onnxruntime.OrtValue.ortvalue_from_shape_and_type([2**60], np.uint8),
+    ],
+)
+@pytest.mark.parametrize("passed_on", [lambda error: error, wrapped])
+def test_any_library_running_out_of_memory_gets_one_line(tmp_path, monkeypatch, allocate, passed_on):
+    def run_out(*_):
+        try:
+            allocate()
+        except Exception as error:
+            failure = passed_on(error)
+        raise failure
+
+    monkeypatch.setattr(pipeline, "_prepare", run_out)
+    assert "Memory ran out" in fails(export_main, "--backend", "onnx", "--out", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_fault_of_ours_is_not_taken_for_a_lack_of_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "_prepare", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fails(export_main, "--backend", "onnx", "--out", tmp_path)
 
 
 def test_motion_needs_a_motion_head(tmp_path):

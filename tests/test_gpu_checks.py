@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import pytest
 
-from export import onnx_files, parity, pipeline, second_opinion
+from export import evidence, onnx_files, parity, pipeline, second_opinion
 from export.build import build
 from export.options import Options
 from export.polygraphy_setup import environment
@@ -214,7 +214,7 @@ def test_polygraphy_takes_the_real_command_as_far_as_the_driver(toy, tmp_path, m
     assert "CUDA_VISIBLE_DEVICES=7 polygraphy run" in (folder / "reproduce.sh").read_text()
 
     (folder / "notes.txt").write_text("mine")
-    second_opinion.clear_evidence(folder)
+    evidence.clear_evidence(folder)
     assert list(snapshot(folder).values()) == [b"mine"]
 
 

@@ -69,12 +69,11 @@ def test_a_plan_that_does_not_load_names_both_sides_and_the_fix(built):
         assert part in message
 
 
-def test_a_failed_build_keeps_the_earlier_plan(exported, tmp_path):
-    whole = (exported(motion=True, max_batch=2) / "model.onnx").read_bytes()
-    (tmp_path / "model.onnx").write_bytes(whole[:1000] + whole[-1000:])
-    (tmp_path / "model.plan").write_bytes(b"earlier")
+def test_a_failed_build_keeps_the_earlier_plan(built, tmp_path):
+    (tmp_path / "model.onnx").write_text(Spec().dumps())
+    shutil.copy(built, tmp_path)
     assert "cannot read the graph" in fails(build_main, tmp_path / "model.onnx")
-    assert (tmp_path / "model.plan").read_bytes() == b"earlier"
+    assert (tmp_path / "model.plan").read_bytes() == built.read_bytes()
 
 
 def test_build_never_replaces_its_input(toy, tmp_path):

@@ -16,6 +16,7 @@ class Backend(Protocol):
     device: str
     library: str
     depth: int  # Runs that are worth having under way at once.
+    works_after_fork: bool
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
         """Start a run. The caller's `outputs` are filled once the returned function has returned."""

@@ -19,8 +19,8 @@ class CpuRunner:
     device = "cpu"
     depth = 1
 
-    def __init__(self, spec: Spec, library: str, run: Run) -> None:
-        self.spec, self.library, self._run = spec, library, run
+    def __init__(self, spec: Spec, library: str, run: Run, works_after_fork: bool = False) -> None:
+        self.spec, self.library, self._run, self.works_after_fork = spec, library, run, works_after_fork
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
         results = self._run({name: np.ascontiguousarray(array) for name, array in inputs.items()})

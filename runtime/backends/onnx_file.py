@@ -42,11 +42,11 @@ def onnx_on_cpu(
     if as_written and library == "openvino":
         raise InputError(f"{name} is the INT8 graph for TensorRT. Give OpenVINO the model.onnx that came with it.")
     if library == "openvino" or (library is None and not as_written and _openvino_is_faster(spec)):
-        return openvino_runner(spec, model, threads)
+        return openvino_runner(spec, model, threads, name)
     return onnxruntime.on_cpu(spec, model, threads, as_written, name)
 
 
 def _openvino_is_faster(spec: Spec) -> bool:
     if spec.network == "lite":
-        return openvino_library.installed()
+        return openvino_library.usable()
     return spec.bfloat16 and openvino_library.has_bfloat16()

@@ -70,6 +70,7 @@ class CudaRunner:
     """
 
     depth = 2
+    works_after_fork = False
 
     def __init__(self, device: Device, load: Callable[[Pool, int], Program]) -> None:
         self.gpu, self.device = device, f"cuda:{device.index}"

@@ -18,7 +18,7 @@ __all__ = ["cpu_runner", "cpu_session", "has_cuda", "on_cpu", "on_gpu"]
 def on_cpu(spec: Spec, model: bytes, threads: int | None, as_written: bool, name: str) -> CpuRunner:
     from .cpu_graph import for_cpu
 
-    return cpu_runner(spec, for_cpu(model, name), threads, as_written)
+    return cpu_runner(spec, for_cpu(model, name), threads, as_written, name)
 
 
 def on_gpu(path: Path, spec: Spec, index: int) -> Backend:

@@ -79,11 +79,15 @@ def cpu_session(model: bytes, threads: int | None = None, as_written: bool = Fal
     return new_session(model, options, "CPUExecutionProvider", ["MatMulAddFusion"] if int8 else [])
 
 
-def cpu_runner(spec: Spec, model: bytes, threads: int | None = None, as_written: bool = False) -> CpuRunner:
+def cpu_runner(
+    spec: Spec, model: bytes, threads: int | None = None, as_written: bool = False, name: str = "The graph"
+) -> CpuRunner:
     session, names = cpu_session(model, threads, as_written, spec.precision == "int8"), list(spec.outputs)
+    spec.require_tensors({value.name: value.shape for value in session.get_inputs() + session.get_outputs()}, name)
 
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         with explained("run"):
             return dict(zip(names, session.run(names, inputs), strict=True))
 
-    return CpuRunner(spec, library_name(), run)
+    # The calling thread does any work that the others do not take up.
+    return CpuRunner(spec, library_name(), run, works_after_fork=True)

@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from ...errors import BackendError
+from ...errors import NO_MEMORY, BackendError, is_out_of_memory
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 from .library import core, has_bfloat16, library_name
 
 
-def openvino_runner(spec: Spec, model: bytes, threads: int | None = None) -> CpuRunner:
+def openvino_runner(spec: Spec, model: bytes, threads: int | None = None, name: str = "The graph") -> CpuRunner:
     """It runs a batch clip by clip: a CPU gains nothing from a batch, and fixed shapes get faster kernels."""
     bfloat16 = spec.bfloat16 and has_bfloat16()
     settings = {
@@ -22,10 +23,12 @@ def openvino_runner(spec: Spec, model: bytes, threads: int | None = None) -> Cpu
         "ENABLE_CPU_PINNING": False,  # Several engines or processes would all be pinned to the same cores.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Only what the graph says is INT8 may be.
     }
+    openvino = core()
     with _explained("load"):
-        graph = core().read_model(model, b"")
-        graph.reshape({name: list(tensor.at(1)) for name, tensor in spec.inputs.items()})
-        request = core().compile_model(graph, "CPU", settings).create_infer_request()
+        graph = openvino.read_model(model, b"")
+        spec.require_tensors(_shapes(graph, spec), name)
+        graph.reshape({key: list(tensor.at(1)) for key, tensor in spec.inputs.items()})
+        request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
     one_at_a_time = threading.Lock()
 
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -41,10 +44,22 @@ def openvino_runner(spec: Spec, model: bytes, threads: int | None = None) -> Cpu
     return CpuRunner(spec, library_name() + (", bfloat16" if bfloat16 else ""), run)
 
 
+def _shapes(graph: Any, spec: Spec) -> dict[str, list[int | None]]:
+    """Of the graph's inputs and outputs. Each may have several names, and goes by the described one."""
+    described = spec.inputs | spec.outputs
+    return {
+        next((name for name in port.names if name in described), port.any_name): [
+            axis.get_length() if axis.is_static else None for axis in port.partial_shape
+        ]
+        for port in (*graph.inputs, *graph.outputs)
+    }
+
+
 @contextmanager
 def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         cause = str(error).strip().rpartition("\n")[2][:300].rstrip(". ")  # The lines before it name source files.
-        raise BackendError(f"OpenVINO cannot {action} the engine ({cause}). Copy or export it again.") from error
+        fix = NO_MEMORY if is_out_of_memory(error) else "Copy or export it again."
+        raise BackendError(f"OpenVINO cannot {action} the engine ({cause}). {fix}") from error

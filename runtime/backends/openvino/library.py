@@ -6,9 +6,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ...errors import require
+from ...errors import BackendError, require
+from ...forks import after_fork, never_free
 
 _TELEMETRY = "openvino_telemetry"
+_inherited = False  # Whether it was started by a process that then forked this one.
 
 
 def installed() -> bool:
@@ -28,8 +30,29 @@ def openvino() -> ModuleType:
 
 
 @functools.cache
-def core() -> Any:
+def _core() -> Any:
     return openvino().Core()
+
+
+def core() -> Any:
+    if _inherited:
+        raise BackendError(
+            "OpenVINO was in use when this process was forked, and would hang. "
+            'Give library="onnxruntime", or start processes with spawn.'
+        )
+    return _core()
+
+
+@after_fork
+def _inherit() -> None:
+    global _inherited
+    if _core.cache_info().currsize:
+        never_free(_core())
+        _inherited = True
+
+
+def usable() -> bool:
+    return installed() and not _inherited
 
 
 def library_name() -> str:
@@ -37,5 +60,5 @@ def library_name() -> str:
 
 
 def has_bfloat16() -> bool:
-    """Whether OpenVINO is installed, and this CPU has instructions for bfloat16."""
-    return installed() and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    """Whether OpenVINO can be used, and this CPU has instructions for bfloat16."""
+    return usable() and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

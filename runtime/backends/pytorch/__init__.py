@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 from ...cuda.driver import Device, has_gpu
 from ...cuda.graphs import RECORDING
 from ...cuda.runner import CudaRunner
-from ...errors import InputError, first_line
+from ...errors import NO_MEMORY, BackendError, InputError, first_line, is_out_of_memory
 from ...spec import Spec, read_spec
 from .. import Backend, gpu_index, on_gpu_or_cpu
 from ..cpu import CpuRunner
@@ -31,12 +32,12 @@ def open_pt2(path: Path, device: str | None, inductor: bool = False) -> Backend:
 
 
 def _on_cpu(path: Path, spec: Spec) -> Backend:
-    return eager_runner(fuse_convolutions(_load(path)).float(), spec)
+    return eager_runner(fuse_convolutions(_load_described(path, spec)).float(), spec)
 
 
 def _on_gpu(path: Path, spec: Spec, index: int, inductor: bool) -> Backend:
     require_torch_cuda(index)
-    gpu, module = Device(index), _load(path)
+    gpu, module = Device(index), _load_described(path, spec)
     with RECORDING, explained():
         module = module.to(torch.device("cuda", index))
     if inductor:
@@ -46,12 +47,20 @@ def _on_gpu(path: Path, spec: Spec, index: int, inductor: bool) -> Backend:
     return CudaRunner(gpu, partial(TorchProgram, run, spec))
 
 
+def _load_described(path: Path, spec: Spec) -> fx.GraphModule:
+    module = _load(path)
+    spec.require_tensors(_shapes(module.graph, spec), str(path))
+    return module
+
+
 def _load(path: Path) -> fx.GraphModule:
     logging.getLogger("torch.export").setLevel(logging.ERROR)
     try:
         with path.open("rb") as file:
             module = torch.export.load(file).module(check_guards=False)
     except Exception as error:  # A damaged archive can raise nearly anything.
+        if is_out_of_memory(error):
+            raise BackendError(f"PyTorch cannot load {path}. {NO_MEMORY}") from error
         raise InputError(
             f"{path} is damaged, or from a newer PyTorch than {torch.__version__} ({first_line(error)}). "
             "Export it again."
@@ -61,6 +70,13 @@ def _load(path: Path) -> fx.GraphModule:
         module.graph.erase_node(node)
     module.recompile()
     return module.requires_grad_(False).to(memory_format=torch.channels_last)
+
+
+def _shapes(graph: fx.Graph, spec: Spec) -> dict[str, torch.Size]:
+    """Of the program's inputs and outputs, which take the described names in order."""
+    nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    names = chain(spec.inputs, spec.outputs, repeat("undescribed"))
+    return {name: node.meta["val"].shape for name, node in zip(names, nodes, strict=False)}
 
 
 def eager_runner(module: Callable[..., tuple[Tensor, ...]], spec: Spec, device: str = "cpu") -> CpuRunner:
