@@ -42,9 +42,11 @@ def main(
     mode: Mode = "overlay",
     format: Annotated[Format | None, Option(help="[default: from FILE, or else the mode]")] = None,
     background: Annotated[
-        str | None, Option(help="For replace: an image or a colour. [default: a green screen]")
+        str | None, Option(help="For replace: an image, a video or a colour. [default: a green screen]")
     ] = None,
-    fps: Annotated[float | None, Option(help="The frame rate of a folder of frames. [default: 25]")] = None,
+    fps: Annotated[
+        float | None, Option(help="Take a folder of pictures as a video at this rate. [default: 25]")
+    ] = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an existing FILE, or stale outputs in DIR/.")
     ] = False,
@@ -87,21 +89,22 @@ def main(
             return
 
         counts: Counter[str] = Counter()
-        problems = []
+        problems, damaged = [], []
         for outcome in process_all(inputs, output, engine, settings, overwrite, device, threads, ray, progress):
             counts[outcome.status] += 1
             if outcome.status == "done":
                 say(f"Wrote {outcome.task.output}: {outcome.frames} frames")
+                if outcome.damaged_frames:
+                    damaged.append(outcome.damaged_frames)
                 if outcome.message:
                     log.warning(outcome.message)
             elif outcome.status != "skipped":
                 name = outcome.task.name
                 named = name in outcome.message or outcome.status == "stale"
                 problems.append(f"error: {outcome.message}" if named else f"error: {name}: {outcome.message}")
-    say(
-        "\n".join(
-            [*problems, ", ".join(f"{counts[status]} {status}" for status in ("done", "skipped", "stale", "failed"))]
-        )
-    )
+    summary = ", ".join(f"{counts[status]} {status}" for status in ("done", "skipped", "stale", "failed"))
+    if damaged:
+        summary += f". Damaged frames: {sum(damaged)}, in {len(damaged)} of those done"
+    say("\n".join([*problems, summary]))
     if problems:
         raise Exit(1)

@@ -8,7 +8,17 @@ import numpy as np
 
 from .errors import InputError
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm"})
+IMAGE_SUFFIXES = frozenset(
+    ".avif .bmp .dpx .exr .heic .heif .hif .j2k .jfif .jp2 .jpe .jpeg .jpg .mpo .pbm .pcx .pgm .png .pnm .ppm .psd "
+    ".qoi .sgi .tga .tif .tiff .webp".split()
+)
+RAW_SUFFIXES = frozenset(".3fr .arw .cr2 .cr3 .crw .dng .iiq .nef .nrw .orf .pef .raf .rw2 .rwl .sr2 .srw .x3f".split())
+
+# Where archivers, file servers and Windows keep thumbnails, snapshots and deleted files.
+_HOUSEKEEPING = frozenset(
+    "__macosx|@eadir|@__thumb|@recycle|@recently-snapshot|@transcode|#recycle|#snapshot|$recycle.bin|"
+    "system volume information".split("|")
+)
 
 
 def natural_key(path: Path) -> tuple[list[int | str], str]:
@@ -18,8 +28,8 @@ def natural_key(path: Path) -> tuple[list[int | str], str]:
 
 
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries in natural order, without hidden ones such as macOS's `._0001.jpg`."""
-    entries = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name != "__MACOSX")
+    """A folder's entries in natural order, without hidden ones such as macOS's `._0001.jpg`, or a NAS's own."""
+    entries = (path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _HOUSEKEEPING)
     return sorted(entries, key=natural_key)
 
 
@@ -28,6 +38,7 @@ def list_images(folder: Path) -> list[Path]:
 
 
 def decode(path: Path, flags: int) -> np.ndarray:
+    """The stored values, by OpenCV, for labels and maps."""
     # cv2.imread cannot open every non-ASCII path.
     data = np.fromfile(path, np.uint8)
     image = cv2.imdecode(data, flags) if data.size else None
@@ -37,8 +48,10 @@ def decode(path: Path, flags: int) -> np.ndarray:
 
 
 def read_image(path: Path) -> np.ndarray:
-    """uint8 RGB (H, W, 3), turned as its EXIF orientation says."""
-    return cv2.cvtColor(decode(path, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
+    """uint8 sRGB (H, W, 3) as a viewer shows it: upright, through its colour profile, and black where transparent."""
+    from .video.stills.reader import read_still  # Only this needs Pillow.
+
+    return read_still(path)
 
 
 def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:

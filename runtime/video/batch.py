@@ -1,7 +1,6 @@
 """Many inputs into one folder. A second run does only what is unfinished, and two at once share the work."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,9 +11,11 @@ from ..files import StrPath, remove_leftovers
 from ..spec import read_spec
 from .batches import ledger
 from .batches.cluster import spread
-from .batches.naming import plan_tasks
+from .batches.naming import Task
+from .batches.planning import plan_tasks
 from .batches.worker import Outcome, Worker, in_two_rounds
 from .job import Progress, log, no_progress
+from .reading.discovery import describe_passed_over
 from .reading.locations import is_file, location_of
 from .settings import Settings
 
@@ -40,12 +41,16 @@ def process_all(
         spec.require_motion()
     if settings.background and is_file(settings.background):
         settings = replace(settings, background=str(Path(settings.background).resolve()))
-    plan = plan_tasks([location_of(source) for source in inputs], Path(folder), settings)
-    _warn_of_unused_photos(plan.unused_photos)
+    worker = Worker(path, hashlib.sha256(path.read_bytes()).hexdigest(), settings, overwrite, device, threads)
+
+    def is_done(task: Task) -> bool:
+        outcome = worker.outcome_without_work(task)
+        return outcome is not None and outcome.status == "skipped"
+
+    plan = plan_tasks([location_of(source) for source in inputs], Path(folder), settings, is_done)
     for parent in {Path(folder), *(task.output.parent for task in plan.tasks)}:
         remove_leftovers(parent)
         remove_leftovers(parent / ledger.FOLDER)
-    worker = Worker(path, hashlib.sha256(path.read_bytes()).hexdigest(), settings, overwrite, device, threads)
     waiting = []
     for task in plan.tasks:
         if task in plan.problems:
@@ -56,13 +61,8 @@ def process_all(
             waiting.append(task)
     if ray and waiting:
         yield from spread(worker, waiting, ray)
-        return
-    with closing(worker):
-        yield from in_two_rounds(lambda tasks: (worker.do(task, progress) for task in tasks), waiting)
-
-
-def _warn_of_unused_photos(photos: Sequence[Path]) -> None:
-    for parent, count in Counter(photo.parent for photo in photos).items():
-        log.warning(
-            f"Photos beside videos are not processed: {count} in {parent}. To have them done, name them as inputs."
-        )
+    else:
+        with closing(worker):
+            yield from in_two_rounds(lambda tasks: (worker.do(task, progress) for task in tasks), waiting)
+    for sentence in describe_passed_over(plan.passed_over):  # Last, so that it stands with the summary.
+        log.warning(sentence)

@@ -45,7 +45,7 @@ def process(
 
     With the format png, an `output` that does not end in .png is a folder of frames. Ctrl-C or `stop` ends a live
     source and keeps the recording. For any other source they raise KeyboardInterrupt and leave nothing.
-    What had to be left out, such as damaged audio, is logged as a warning.
+    What had to be concealed or left out, such as damaged frames or audio, is logged as a warning.
     """
     settings, path = settings or Settings(), Path(output)
     suffix = path.suffix.lower().removeprefix(".")
@@ -70,6 +70,11 @@ class Written:
 
     frames: int
     notes: list[str]
+    damaged_frames: int
+
+
+def _written(header: Header, sink: Sink) -> Written:
+    return Written(sink.frames, header.notes() + sink.notes(), header.damaged_frames())
 
 
 class _Stopped(Exception):
@@ -118,7 +123,7 @@ class Conversion:
         self.check()
         self.on_complete(draft)
         self.target.publish(draft, scratch)
-        return Written(sink.frames, sink.notes())
+        return _written(header, sink)
 
     def _record(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> Written:
         """A live source cannot be read again, so it is written under its own name, and kept whatever ends it."""
@@ -145,13 +150,13 @@ class Conversion:
                 raise OSError(error.errno, f"{error.strerror}. The recording so far is kept", str(path)) from error
             raise
         self.on_complete(path)
-        return Written(sink.frames, sink.notes())
+        return _written(header, sink)
 
     def _open_sink(self, path: Path, header: Header, items: Items) -> Sink:
         """If this fails, no reader will take `items` over, so they are closed here."""
         try:
             if self.settings.format == "jsonl":
-                return BoxSink(path, header.live)
+                return BoxSink(path, header.live, header.origin)
             if self.settings.format == "png":
                 return PngSink(path, self.settings, self.target.is_folder, header.live)
             return VideoSink(path, self.settings, header, gpu_for_codecs(self.engine, self.settings))

@@ -27,6 +27,7 @@ class Picture:
     time_base: Fraction
     pixel_aspect: Fraction
     name: str = ""  # The file's stem, for a frame from a folder.
+    stands_alone: bool = False  # A photo, which has nothing to do with the one before it.
 
     @property
     def seconds(self) -> float:

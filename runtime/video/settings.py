@@ -18,7 +18,7 @@ class Settings:
 
     mode: Mode = "overlay"
     format: Format | None = None
-    background: str | None = None  # For `replace`: an image file, or a colour such as white or #00b140.
+    background: str | None = None  # For `replace`: an image or video file, or a colour such as white or #00b140.
     fps: float | None = None  # Of a folder of frames.
     hardware: bool = True  # Use the GPU's codecs when the engine is on one.
 

@@ -21,6 +21,7 @@ from .picture import Picture
 from .reading.sound import Sound, picture_first
 from .reading.source import Header, Source
 from .settings import Settings
+from .shots import ShotFrame, number_shots, shot_by_shot
 from .threads import Channel, Stopped, unless_stopped
 
 DEPTH = 4
@@ -50,7 +51,7 @@ def open_input(
             items = picture_first(source.read(settings.keeps_audio), source.live, scratch)
             first = next(items)
             assert isinstance(first, Picture)
-            yield source.header(first)
+            yield source.header(first, settings.keeps_audio)
             yield first
             yield from items
 
@@ -63,7 +64,7 @@ def open_input(
 
 def add_maps(items: Items, engine: Engine, motion: bool, stopped: Stopped) -> Generator[Mapped | Sound, None, None]:
     """Each picture with its map, and the sound. If the input fails or is `stopped`, what was read still comes first."""
-    pictures, results = Channel[tuple[Picture, np.ndarray]](DEPTH), Channel[Mapped | Sound](DEPTH)
+    pictures, results = Channel[ShotFrame](DEPTH), Channel[Mapped | Sound](DEPTH)
     reader = pictures.feed(_split(items, engine.spec.size, results))
     network = results.feed(_infer(pictures.receive(stopped), engine, motion))
     try:
@@ -75,29 +76,32 @@ def add_maps(items: Items, engine: Engine, motion: bool, stopped: Stopped) -> Ge
         reader.join(1)  # It may be waiting for a camera or the network. It closes the input once that returns.
 
 
-def _split(items: Items, size: int, results: Channel[Mapped | Sound]) -> Iterator[tuple[Picture, np.ndarray]]:
-    with closing(items):
+def _split(items: Items, size: int, results: Channel[Mapped | Sound]) -> Iterator[ShotFrame]:
+    def pictures() -> Iterator[Picture]:
         for item in items:
             if isinstance(item, Sound):
                 results.put(item)
             else:
-                yield item, item.for_network(size)
+                yield item
+
+    with closing(items):
+        yield from number_shots(pictures(), size)
 
 
-def _infer(pictures: Iterator[tuple[Picture, np.ndarray]], engine: Engine, motion: bool) -> Iterator[Mapped]:
+def _infer(pictures: Iterator[ShotFrame], engine: Engine, motion: bool) -> Iterator[Mapped]:
     waiting: deque[Picture] = deque()
     failure: Exception | None = None
 
-    def frames() -> Iterator[np.ndarray]:
+    def frames() -> Iterator[ShotFrame]:
         nonlocal failure
         try:
-            for picture, pixels in pictures:
-                waiting.append(picture)
-                yield pixels
+            for frame in pictures:
+                waiting.append(frame.picture)
+                yield frame
         except Exception as error:  # Raised once the frames that the engine still holds have their maps.
             failure = error
 
-    for saliency in (engine.stream_motion if motion else engine.stream)(frames()):
+    for saliency in shot_by_shot(frames(), engine.stream_motion if motion else engine.stream):
         yield Mapped(waiting.popleft(), saliency)
     if failure:
         raise failure

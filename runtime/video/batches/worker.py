@@ -27,6 +27,7 @@ class Outcome:
     message: str = ""
     frames: int = 0
     busy: bool = False  # It failed only because another run is writing the same output.
+    damaged_frames: int = 0  # Of `frames`, those that were concealed.
 
 
 @dataclass
@@ -72,7 +73,7 @@ class Worker:
                 written = Conversion(task.source, target, engine, settings, progress, on_complete).run()
         except Exception as error:
             return _failure(task, error)
-        return Outcome(task, "done", " ".join(written.notes), written.frames)
+        return Outcome(task, "done", " ".join(written.notes), written.frames, damaged_frames=written.damaged_frames)
 
     def close(self) -> None:
         if "engine" in self.__dict__:

@@ -14,14 +14,15 @@ from av.container import InputContainer
 from av.format import Flags
 
 from ...errors import InputError
-from .locations import camera_of, display_name, is_image, is_local, is_playlist
+from ..limits import MAX_SIDE, check_size
+from .locations import camera_of, display_name, has_image_suffix, is_local, is_playlist
 from .truncation import is_truncated
 
-MAX_SIDE = 8192
 TIMEOUT = 15.0  # Seconds without data after which a camera or stream counts as lost.
 
 # FFmpeg picks a format by a file's content, and these open whatever other files or addresses the content names.
 _FOLLOWING_FORMATS = frozenset({"concat", "dash", "hls", "imf", "mlv", "sdp", "vobsub", "avisynth", "vapoursynth"})
+_TILED_BRANDS = ("heic", "heix", "heim", "heis", "mif1", "avif")  # FFmpeg would give one tile of such a picture.
 _PLAYLIST_STARTS = (b"ffconcat", b"#EXTM3U", b"v=0")
 
 
@@ -50,11 +51,13 @@ def open_container(source: str, gpu: int | None = None) -> InputContainer:
             options=options,
             timeout=None if local else TIMEOUT,
             metadata_errors="replace",
-            hwaccel=None if gpu is None or is_image(source) else cuda_decoder(gpu),
+            hwaccel=None if gpu is None or has_image_suffix(source) else cuda_decoder(gpu),
         )
         on_failure.callback(container.close)
         if is_file and not is_playlist(source) and is_truncated(Path(source), container):
             raise InputError(f"{name} is truncated. Copy or download it again.")
+        if container.metadata.get("major_brand") in _TILED_BRANDS:
+            raise InputError(f"{name} is a HEIF or AVIF picture, which is read only from a file. Save it as one.")
         on_failure.pop_all()
     return container
 
@@ -99,11 +102,6 @@ def all_packets(container: InputContainer) -> Iterator[av.Packet]:
 
 def has_flag(container: InputContainer, flag: Flags) -> bool:
     return bool(container.format.flags & cast(int, flag.value))
-
-
-def check_size(name: str, width: int, height: int) -> None:
-    if max(width, height) > MAX_SIDE:
-        raise InputError(f"{name} is {width}x{height}, past the limit of {MAX_SIDE} pixels a side. Scale it down.")
 
 
 @contextmanager

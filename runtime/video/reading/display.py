@@ -8,10 +8,9 @@ from typing import NamedTuple
 import av
 import numpy as np
 
+from ..colour_spaces import HDR_TRANSFERS, WIDE_PRIMARIES
 from ..picture import BT601, BT709, FULL, LIMITED, RGB, UNSPECIFIED
 
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG.
-_WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and the two P3s.
 _SMPTE_170M = 6  # Another name for BT.601's matrix.
 
 Filters = tuple[tuple[str, str], ...]
@@ -97,8 +96,8 @@ class Display:
             # What is transparent shows as black, whatever colour the file hides there.
             filters += (("scale", scale), ("format", "gbrap"), ("premultiply", "inplace=1"))
             layout = "gbrp"
-        if frame.color_trc in _HDR_TRANSFERS or frame.color_primaries in _WIDE_PRIMARIES:
-            intent = "perceptual" if frame.color_trc in _HDR_TRANSFERS else "relative_colorimetric"
+        if frame.color_trc in HDR_TRANSFERS or frame.color_primaries in WIDE_PRIMARIES:
+            intent = "perceptual" if frame.color_trc in HDR_TRANSFERS else "relative_colorimetric"
             scale += f":out_transfer=bt709:out_primaries=bt709:intent={intent}"
         if layout != "gbrp":
             matrix = "bt601" if frame.colorspace == BT601 else "bt709"

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from ...files import StrPath
 from ...images import IMAGE_SUFFIXES
+from ..stills.opening import animation_format
 
 VIDEO_SUFFIXES = frozenset(
-    ".3g2 .3gp .asf .avi .dv .f4v .flv .gif .h264 .h265 .hevc .ivf .m2t .m2ts .m2v .m4v .mjpeg .mkv .mod .mov .mp4 "
-    ".mpeg .mpg .mts .mxf .nut .ogv .qt .rm .rmvb .ts .vob .webm .wmv .y4m".split()
+    ".264 .265 .3g2 .3gp .apng .asf .avi .avifs .dif .divx .dv .f4v .flv .gif .h264 .h265 .hevc .ivf .m1v .m2t .m2ts "
+    ".m2v .m4v .mjpeg .mjpg .mkv .mod .mov .mp4 .mpe .mpeg .mpg .mts .mxf .nut .ogm .ogv .qt .rm .rmvb .tod .ts .vob "
+    ".vro .webm .wmv .wtv .y4m".split()
 )
 PLAYLIST_SUFFIXES = frozenset({".m3u8", ".m3u", ".mpd", ".ffconcat", ".ffcat", ".concat", ".sdp"})
 
@@ -47,8 +49,13 @@ def is_file(source: str) -> bool:
     return is_local(source) and os.path.isfile(source)  # noqa: PTH113
 
 
-def is_image(source: str) -> bool:
+def has_image_suffix(source: str) -> bool:
     return is_local(source) and Path(source).suffix.lower() in IMAGE_SUFFIXES and not is_folder(source)
+
+
+def is_image(source: str) -> bool:
+    """A single picture. An animation with a picture's suffix is a video."""
+    return has_image_suffix(source) and not (is_file(source) and animation_format(Path(source)))
 
 
 def is_playlist(source: str) -> bool:

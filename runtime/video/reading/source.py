@@ -2,9 +2,9 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -13,14 +13,18 @@ from av.container import InputContainer
 from av.format import Flags
 
 from ...errors import InputError
+from ..limits import check_size
 from ..picture import Picture
-from .containers import all_packets, check_size, has_flag, open_container, reading, video_stream
+from .containers import all_packets, has_flag, open_container, reading, video_stream
+from .decoding import Decoded, Decoder
 from .display import Display
 from .length import Tally
-from .locations import display_name, is_folder, is_local
+from .locations import display_name, is_file, is_folder, is_local
+from .pictures import PictureFiles, is_picture_file
 from .sound import Sound
-from .stamps import Listing, files_of, listing_of
-from .timeline import Timed, Timeline, next_pts
+from .sound_forms import CHANGEABLE_FORMATS, Form, forms_of
+from .stamps import Listing, listing_of
+from .timeline import Timed, Timeline, next_pts, start_of
 from .truncation import has_broken_blocks
 
 FRAME_RATE = 25  # Of inputs that state none.
@@ -30,24 +34,32 @@ _DOWNLOAD = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Header:
-    """What an output must know before it opens. The `audio` streams may be used only while their input is open."""
+    """What an output must know before it opens. The `audio` streams may be used only while their input is open.
+
+    `origin` is the input's time, in seconds, that becomes zero. `sound_forms` has the forms that each audio stream
+    takes, or is None if they cannot be known. `notes` and `damaged_frames` are asked once the input has ended.
+    """
 
     name: str
     live: bool
     rate: Fraction
     frames: int | None
     audio: list[av.AudioStream]
+    sound_forms: dict[int, set[Form]] | None
     first: Picture
+    origin: Fraction
+    notes: Callable[[], list[str]]
+    damaged_frames: Callable[[], int]
 
 
 class Source:
     """An open input. `frames` and `seconds` are what its header states, if anything. `gpu` decodes there if it can.
 
-    A `live` input cannot be read again, so damage in it is passed over. In any other it is an error.
+    A `live` input cannot be read again, so what it lacks is passed over. Any other must give all that it states.
     """
 
     def __init__(self, source: str, fps: float | None = None, gpu: int | None = None) -> None:
-        self.name, self._gpu = display_name(source), gpu
+        self.name = display_name(source)
         self.audio: list[av.AudioStream] = []
         self.live = False
         self.seconds: float | None = None
@@ -56,9 +68,11 @@ class Source:
         self._path = Path(source) if is_local(source) else None
         self._listing = self._list()
         self._container: InputContainer | None = None
-        if is_folder(source):
-            self._files = _frame_files(Path(source))
-            self.frames = len(self._files)
+        self._files: PictureFiles | None = None
+        self._decoder: Decoder | None = None
+        if is_folder(source) or (is_file(source) and is_picture_file(Path(source))):
+            self._files = PictureFiles(Path(source), self.rate, fps is not None)
+            self.frames = self._files.frames
             return
         with ExitStack() as on_failure:
             self._container = container = on_failure.enter_context(open_container(source, gpu))
@@ -82,22 +96,52 @@ class Source:
         if self._container:
             self._container.close()
 
-    def header(self, first: Picture) -> Header:
-        return Header(self.name, self.live, self.rate, self.frames, self.audio, first)
+    def header(self, first: Picture, with_sound: bool) -> Header:
+        origin, forms = first.pts * first.time_base, None
+        if self._container and not self.live:
+            starts = [
+                stream.start_time * stream.time_base
+                for stream in self.audio
+                if stream.start_time is not None and stream.time_base and stream.codec_context
+            ]
+            origin = start_of(origin, starts, has_flag(self._container, Flags.ts_discont))
+            if not with_sound or self._container.format.name not in CHANGEABLE_FORMATS:
+                forms = {}
+            elif self._listing:
+                forms = forms_of(str(self._path))
+        rate = self._files.rate if self._files else self.rate
+        return Header(
+            self.name, self.live, rate, self.frames, self.audio, forms, first, origin, self.notes, self.damaged_frames
+        )
 
-    def pictures(self, start: float = 0) -> Iterator[Picture]:
+    def damaged_frames(self) -> int:
+        """Among those that were read so far."""
+        return self._decoder.damaged if self._decoder else 0
+
+    def notes(self) -> list[str]:
+        """What was concealed or left out so far, as sentences for the user."""
+        if count := self.damaged_frames():
+            return [f"{self.name} has {count} damaged frame{'s' * (count > 1)}, concealed as a player does."]
+        return self._files.notes if self._files else []
+
+    def pictures(self, start: float = 0) -> Generator[Picture, None, None]:
         """Every frame in order, from `start` seconds into a video. Decoding begins at the key frame before that."""
         return (item for item in self.read(start=start) if isinstance(item, Picture))
 
     def read(self, with_sound: bool = False, start: float = 0) -> Iterator[Picture | Sound]:
         """As `pictures`, with the audio packets among them. It ends with an error if the input was short or changed."""
         with self._unchanged():
-            if self._container is None:
-                yield from self._read_folder()
+            if self._files:
+                yield from self._files.read()
                 return
-            codec = video_stream(self._container, self.name).codec_context.name
-            decoded = self._decode(self._container, self.name, with_sound, start)
-            yield from self._show(self._container, self.name, decoded, Display(codec))
+            assert self._container
+            stream = video_stream(self._container, self.name)
+            time_base = Fraction(stream.time_base or 1 / self.rate)
+            tick = max(round(1 / (self.rate * time_base)), 1)
+            self._decoder = Decoder(stream, tick, self.live)
+            decoded = self._decode(self._container, stream, self._decoder, with_sound, start)
+            shown = self._show(stream, decoded, time_base, tick)
+            yield from shown if self.live else _until_the_next(shown, _stated_end(stream))
             if self._path and self._listing and not start:
                 with self._path.open("rb") as file:
                     if has_broken_blocks(file):
@@ -123,20 +167,11 @@ class Source:
             raise
         check()
 
-    def _read_folder(self) -> Iterator[Picture]:
-        display = Display()
-        for index, path in enumerate(self._files):
-            with open_container(str(path), self._gpu) as container:
-                first = next(self._show(container, str(path), self._decode(container, str(path)), display))
-            assert isinstance(first, Picture)
-            yield Picture(first.frame, index, 1, 1 / self.rate, Fraction(1), path.stem)
-
     def _show(
-        self, container: InputContainer, name: str, decoded: Iterator[av.VideoFrame | Sound], display: Display
+        self, stream: av.VideoStream, decoded: Iterator[Decoded | Sound], time_base: Fraction, tick: int
     ) -> Iterator[Picture | Sound]:
-        stream = video_stream(container, name)
-        time_base, aspect = Fraction(stream.time_base or 1 / self.rate), Fraction(stream.sample_aspect_ratio or 1)
-        tick = max(round(1 / (self.rate * time_base)), 1)
+        name, display = self.name, Display(stream.codec_context.name)
+        aspect = Fraction(stream.sample_aspect_ratio or 1)
         times: deque[tuple[int, int]] = deque()
         last: tuple[int, int] | None = None
 
@@ -149,18 +184,15 @@ class Source:
             if isinstance(item, Sound):
                 yield item
                 continue
-            check_size(name, item.width, item.height)
+            check_size(name, item.frame.width, item.frame.height)
             times.append(last := (next_pts(item.pts, last, tick), item.duration or tick))
-            yield from pictures(display.push(item))
+            yield from pictures(display.push(item.frame))
         yield from pictures(display.flush())
 
     def _decode(
-        self, container: InputContainer, name: str, with_sound: bool = False, start: float = 0
-    ) -> Iterator[av.VideoFrame | Sound]:
-        stream = video_stream(container, name)
-        stream.codec_context.thread_type = "SLICE" if self.live else "AUTO"  # Frame threads add delay.
-        if not self.live:
-            stream.codec_context.options = {**stream.codec_context.options, "err_detect": "crccheck+explode"}
+        self, container: InputContainer, stream: av.VideoStream, decoder: Decoder, with_sound: bool, start: float
+    ) -> Iterator[Decoded | Sound]:
+        name, unit = self.name, float(stream.time_base or 0)
         # A recording of a broadcast starts anywhere, and a player shows it from its first key frame.
         started, has_frames = container.format.name != "mpegts", False
         first_time = start + (container.start_time or 0) / av.time_base
@@ -173,12 +205,16 @@ class Source:
                     if with_sound and packet.size:
                         yield Sound(packet.stream.index, packet)
                 elif started := started or packet.is_keyframe:
-                    for frame in self._frames_of(stream, packet, name):
+                    for decoded in decoder.decode(packet):
                         has_frames = True
-                        if not start or frame.pts is None or frame.time >= first_time:
-                            yield frame
+                        if not start or decoded.pts is None or decoded.pts * unit >= first_time - unit / 2:
+                            yield decoded
         if not has_frames:
             raise InputError(f"{name} holds no frame that can be decoded. Copy or download it again.")
+        # A broadcast or a DVD's stream states no length, and may be cut anywhere.
+        is_cut_off = decoder.ends_within_a_packet and not has_flag(container, Flags.ts_discont)
+        if not self.live and (is_cut_off or decoder.ends_in_zeros):
+            raise _damaged(name)
         if not start and (shortfall := tally.shortfall()):
             raise InputError(
                 f"{name} is not whole: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
@@ -207,27 +243,25 @@ class Source:
                 packet.pts, packet.dts = (None if time is None else time + ticks for time in (packet.pts, packet.dts))
             yield packet
 
-    def _frames_of(self, stream: av.VideoStream, packet: av.Packet, name: str) -> list[av.VideoFrame]:
-        try:
-            frames = stream.decode(packet)
-        except av.FFmpegError as error:
-            if self.live:  # A stream is joined between key frames, and loses packets.
-                return []
-            if isinstance(error, av.InvalidDataError):
-                raise _damaged(name) from None
-            raise
-        if not self.live and (packet.is_corrupt or any(frame.is_corrupt for frame in frames)):
-            raise _damaged(name)
-        return frames
+
+def _until_the_next(items: Iterator[Picture | Sound], end: int | None) -> Iterator[Picture | Sound]:
+    """Make each picture last until the next, and the last until `end`. A packet's own duration may be another's."""
+    held: Picture | None = None
+    for item in items:
+        if isinstance(item, Sound):
+            yield item
+            continue
+        if held:
+            yield replace(held, duration=item.pts - held.pts)
+        held = item
+    if held:
+        yield replace(held, duration=end - held.pts) if end is not None and end > held.pts else held
 
 
-def _frame_files(folder: Path) -> list[Path]:
-    files = files_of(folder)
-    if not files:
-        raise InputError(f"There are no images in {folder}. Check the path.")
-    if odd := next((path for path in files if not path.is_file()), None):  # Opening a pipe would wait for ever.
-        raise InputError(f"{odd} is not a plain file, or is a broken link. Replace or remove it.")
-    return files
+def _stated_end(stream: av.VideoStream) -> int | None:
+    """Only MP4 and MOV state it exactly, and only where their index is whole."""
+    is_exact = stream.container.format.name.startswith("mov") and stream.frames and stream.duration
+    return (stream.start_time or 0) + (stream.duration or 0) if is_exact else None
 
 
 def _damaged(name: str) -> InputError:

@@ -6,6 +6,7 @@ A camera that restarts, or two recordings joined, send the clock back. All track
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -13,6 +14,7 @@ Item = TypeVar("Item")
 # In seconds.
 JITTER = 1.0  # A track may step back by this much without a restart of the clock.
 KEY_FRAME_JITTER = 0.1  # No reordering of frames reaches across a key frame, so less is enough there.
+LEAD_IN = 0.2  # An audio codec may start this long before zero, with samples that are not played.
 LONGEST_PAUSE = 60.0  # Where the clock may leap, a longer silence of all tracks is a leap.
 
 
@@ -96,6 +98,12 @@ class Timeline(Generic[Item]):
 
 def _follows(time: float, previous: Timed[Item], expected: float) -> bool:
     return previous.time is not None and previous.time <= time <= expected + JITTER
+
+
+def start_of(first_picture: Fraction, sounds: Iterable[Fraction], may_leap: bool) -> Fraction:
+    """When a file starts: with its first picture, or with sound that comes before that. All in seconds."""
+    start = min([first_picture, *(time for time in sounds if not may_leap or first_picture - time <= LONGEST_PAUSE)])
+    return Fraction(0) if -LEAD_IN <= start < 0 <= first_picture else start
 
 
 def next_pts(pts: int | None, last: tuple[int, int] | None, tick: int) -> int:

@@ -1,5 +1,6 @@
 """An output's audio tracks. Trouble with one never stops the video: the damage is left out, and a note says so."""
 
+import io
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, cast
@@ -8,15 +9,19 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
+from ..reading.sound_forms import Form
+from ..reading.source import Header
+
 SAMPLE_RATE = 48000
 DRIFT = 0.1  # Seconds by which sound may stray from its timestamps before silence is added or sound is dropped.
 LONGEST_SILENCE = 60  # Seconds. In a file, a longer gap stays a gap in the timestamps.
 LONGEST_LAG = 5  # Seconds. A recording's sound that is further behind its picture has dropped out.
 
 # Containers also accept codecs that players then cannot play from them.
+_PCM = ("pcm_u8", *(f"pcm_{kind}{order}" for kind in ("s16", "s24", "s32", "f32") for order in ("le", "be")))
 _COPIED = {
     "mp4": ("aac", "mp3", "ac3", "eac3", "alac", "flac", "opus"),
-    "mov": ("aac", "mp3", "ac3", "eac3", "alac", "pcm_s16", "pcm_s24", "pcm_s32", "pcm_f32", "pcm_u8"),
+    "mov": ("aac", "mp3", "ac3", "eac3", "alac", *_PCM),
     "webm": ("opus", "vorbis"),
 }
 
@@ -41,26 +46,43 @@ class Track:
         return ["cannot be decoded, and is left out"]
 
 
-def add_track(container: OutputContainer, source: av.AudioStream, origin: Fraction | None) -> Track:
-    """`origin` is when a recording starts, in the source's seconds. For a file it is None."""
+def add_track(container: OutputContainer, source: av.AudioStream, header: Header) -> Track:
     if source.codec_context is None:
         return Track()
-    # A recording's header is written before its sound is known, and that sound may change its form at any time.
-    can_copy = origin is None and source.codec_context.sample_rate and source.codec_context.channels
+    decoder = source.codec_context
+    stated = Form(decoder.channels, decoder.sample_rate)
+    forms = {stated} | (header.sound_forms or {}).get(source.index, set())
+    # A copied track states one form, in the output's header. A recording's sound may change its form at any time.
+    is_steady = header.sound_forms is not None and forms == {stated} and all(stated)
     track: _Written
-    if can_copy and source.codec_context.codec.canonical_name.startswith(_COPIED[container.format.name]):
-        track = _Copied(container, container.add_stream_from_template(source, opaque=True))
+    if is_steady and _takes_a_copy(container.format.name, source):
+        track = _Copied(container, container.add_stream_from_template(source, opaque=True), header.origin)
     else:
-        track = _Encoded(container, source.codec_context, origin)
+        track = _Encoded(container, decoder, max(form.channels for form in forms), header)
     if source.language:
         track.stream.metadata["language"] = source.language
     return track
 
 
+def _takes_a_copy(kind: str, source: av.AudioStream) -> bool:
+    """A muxer refuses some rates and layouts of a codec that it knows, and with them the whole file."""
+    if source.codec_context.codec.canonical_name not in _COPIED[kind]:
+        return False
+    try:
+        with av.open(io.BytesIO(), "w", format=kind) as trial:
+            trial.add_stream_from_template(source, opaque=True)
+            trial.start_encoding()
+    except (av.FFmpegError, ValueError):
+        return False
+    return True
+
+
 class _Written(Track):
-    def __init__(self, container: OutputContainer, stream: Any) -> None:
+    """`origin` is the input's time, in seconds, that becomes zero."""
+
+    def __init__(self, container: OutputContainer, stream: Any, origin: Fraction) -> None:
         super().__init__()
-        self._container, self.stream = container, stream
+        self._container, self.stream, self._origin = container, stream, origin
 
     def notes(self) -> list[str]:
         return [f"has damaged or misplaced packets, which are left out ({self.damaged})"] if self.damaged else []
@@ -75,7 +97,8 @@ class _Copied(_Written):
             return
         # In the output's ticks, since two that differ in the input's may be rounded to the same.
         scale = packet.time_base / self.stream.time_base
-        dts, duration = round(packet.dts * scale), round((packet.duration or 0) * scale)
+        dts = round(packet.dts * scale - self._origin / self.stream.time_base)
+        duration = round((packet.duration or 0) * scale)
         if self._last_dts is not None and dts <= self._last_dts:
             if self._last_dts - dts > max(duration, DRIFT / 2 / self.stream.time_base):
                 self.damaged += 1
@@ -93,16 +116,18 @@ class _Copied(_Written):
 class _Encoded(_Written):
     """Sound of any rate and layout, which may change midway, becomes one unbroken track."""
 
-    def __init__(self, container: OutputContainer, decoder: av.AudioCodecContext, origin: Fraction | None) -> None:
+    def __init__(
+        self, container: OutputContainer, decoder: av.AudioCodecContext, channels: int, header: Header
+    ) -> None:
         stream: Any = container.add_stream("libopus" if container.format.name == "webm" else "aac", SAMPLE_RATE)
-        stream.layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(decoder.channels, "stereo")
+        stream.layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(channels, "stereo")
         stream.bit_rate = 96000 * stream.channels
-        super().__init__(container, stream)
-        self._decoder, self._origin = decoder, origin
+        super().__init__(container, stream, header.origin)
+        self._decoder, self._live = decoder, header.live
         self._form: tuple[str, str, int] | None = None
         self._resampler: av.AudioResampler | None = None
         self._channels, self._most_channels = stream.channels, 0
-        self._position: int | None = None if origin is None else 0  # Of the next sample in the output.
+        self._position: int | None = 0 if header.live else None  # Of the next sample in the output.
 
     def write(self, packet: av.Packet) -> None:
         for frame in self._decode(packet):
@@ -136,11 +161,11 @@ class _Encoded(_Written):
             yield from self._drain()
             self._form, self._resampler = form, av.AudioResampler("fltp", self.stream.layout, SAMPLE_RATE)
             self._most_channels = max(self._most_channels, frame.layout.nb_channels)
-        wanted = (self._position or 0) if time is None else round((time - (self._origin or 0)) * SAMPLE_RATE)
+        wanted = (self._position or 0) if time is None else round((time - self._origin) * SAMPLE_RATE)
         gap = wanted - (self._position or 0)
         # A recording's first sound is placed exactly, and later sound is allowed the jitter of its timestamps.
         allowed = DRIFT * SAMPLE_RATE if self._position else 0
-        if self._position is None or (self._origin is None and gap > LONGEST_SILENCE * SAMPLE_RATE):
+        if self._position is None or (not self._live and gap > LONGEST_SILENCE * SAMPLE_RATE):
             self._position = wanted
         elif gap < -allowed:
             self.damaged += self._position > 0  # Sound from before a recording's first picture is no loss.

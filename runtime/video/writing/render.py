@@ -1,18 +1,13 @@
 """From a picture and its map to an output frame. It works on the codec's own planes, so video never becomes RGB."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import av
 import cv2
 import numpy as np
 
-from ...errors import InputError
 from ...images import resize
 from ..picture import FULL, LIMITED, RGB, Picture, convert, planes
-from ..reading.locations import display_name, is_file
-from ..reading.source import Source
 from ..settings import MAP_MODES, Settings
+from .backdrop import Backdrop
 
 TINT, TINT_STRENGTH = "#ff3050", 0.5
 GREEN_SCREEN = "#00b140"
@@ -33,8 +28,9 @@ class Renderer:
             self.pixel_format = layout.replace("yuv", "yuva").replace("gbr", "gbra")
         elif self._is_map and matrix == RGB:
             self.pixel_format = "gray"
-        self._backdrop = _load_backdrop(TINT if self.mode == "overlay" else settings.background or GREEN_SCREEN)
-        self._fitted: list[np.ndarray] = []
+        self.backdrop = Backdrop(
+            TINT if self.mode == "overlay" else settings.background or GREEN_SCREEN, layout, matrix
+        )
         self._black = (0, 0, 0) if matrix == RGB else (16, 128, 128)
 
     def __call__(self, picture: Picture, saliency: np.ndarray) -> av.VideoFrame:
@@ -59,48 +55,15 @@ class Renderer:
                 # The background must not stay behind, hidden under the alpha.
                 target[:] = self._black[index]
                 cv2.copyTo(source, alpha, target)
-            elif self.mode == "overlay":
-                _blend(self._fit(sources)[index], source, alpha, target)
+            elif self.mode == "blur":
+                _blend(source, _blurred(source, saliency), alpha, target)
             else:
-                _blend(
-                    source,
-                    _blurred(source, saliency) if self.mode == "blur" else self._fit(sources)[index],
-                    alpha,
-                    target,
-                )
+                backdrop = self.backdrop.at(picture.seconds, *sources[0].shape)[index]
+                front, back = (backdrop, source) if self.mode == "overlay" else (source, backdrop)
+                _blend(front, back, alpha, target)
         if self.mode == "cutout":
             targets[3][:] = alphas[targets[3].shape]
         return frame
-
-    def _fit(self, like: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The backdrop's planes, scaled and cropped to cover the frame."""
-        if not self._fitted or self._fitted[0].shape != like[0].shape:
-            (height, width), image = like[0].shape, self._backdrop
-            scale = min(image.shape[0] / height, image.shape[1] / width)
-            rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
-            top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
-            way = cv2.INTER_AREA if scale > 1 else cv2.INTER_CUBIC
-            fitted: Any = cv2.resize(image[top : top + rows, left : left + columns], (width, height), interpolation=way)
-            self._fitted = planes(convert(av.VideoFrame.from_ndarray(fitted, "rgb24"), self.layout, self.matrix))
-        return self._fitted
-
-
-def _load_backdrop(name: str) -> np.ndarray:
-    """RGB, from an image file or one of FFmpeg's colours."""
-    if is_file(name):
-        with Source(name) as source:
-            return convert(next(source.pictures()).frame, "rgb24", RGB).to_ndarray()
-    graph = av.filter.Graph()
-    try:
-        graph.link_nodes(
-            graph.add("color", color=name, size="2x2"), graph.add("format", "rgb24"), graph.add("buffersink")
-        )
-    except av.FFmpegError:
-        raise InputError(
-            f"--background {display_name(name)} is neither a file nor a colour. Give an image, a name or #rrggbb."
-        ) from None
-    graph.configure()
-    return graph.vpull().to_ndarray()
 
 
 def _blend(front: np.ndarray, back: np.ndarray, alpha: np.ndarray, target: np.ndarray) -> None:

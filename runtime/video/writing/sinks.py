@@ -4,6 +4,7 @@ import json
 import os
 import time
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import IO
 
@@ -96,12 +97,19 @@ class PngSink(Sink):
         elif not self._live and (count := sum(1 for _ in self._path.iterdir())) != self.frames:
             raise InputError(f"Another program left {count} of {self.frames} frames in {self._path}. Run again.")
 
+    def close(self) -> None:
+        self._render.backdrop.close()
+
+    def notes(self) -> list[str]:
+        return self._render.backdrop.notes
+
 
 class BoxSink(Sink):
     """A line for each frame, with a box around each connected region above one half, largest first."""
 
-    def __init__(self, path: Path, live: bool) -> None:
+    def __init__(self, path: Path, live: bool, origin: Fraction) -> None:
         super().__init__()
+        self._origin = origin
         self._file = path.open("xb", buffering=0)
         self._flush = RegularFlush(self._file) if live else None
 
@@ -118,7 +126,7 @@ class BoxSink(Sink):
         line = {
             "version": BOXES_FORMAT,
             "frame": self.frames,
-            "time": round(picture.seconds, 6),
+            "time": round(float(picture.pts * picture.time_base - self._origin), 6),
             "width": width,
             "height": height,
         }

@@ -35,8 +35,7 @@ class VideoSink(Sink):
         codec = without_delay(codec) if header.live else codec
         matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
         self._render = Renderer(settings, codec.layout, matrix)
-        # A camera's clock starts when the machine did.
-        self._origin = first.pts * first.time_base if header.live else None
+        self._origin, self._live = header.origin, header.live
         self._time_base = _MILLISECOND if kind == "webm" else first.time_base
         self._durations: dict[int, int] = {}
         self._last_pts: int | None = None
@@ -54,7 +53,7 @@ class VideoSink(Sink):
         encoder.sample_aspect_ratio, encoder.thread_type = first.pixel_aspect, "AUTO"
         if self._webm_aspect != 1:
             self._video.metadata["title"] = PLACEHOLDER
-        self._tracks = {stream.index: add_track(self._container, stream, self._origin) for stream in header.audio}
+        self._tracks = {stream.index: add_track(self._container, stream, header) for stream in header.audio}
         self._container.start_encoding()
         self._file = path.open("rb+", buffering=0)  # Beside FFmpeg's own. A recording may be renamed while it runs.
         self._flush = RegularFlush(self._file) if header.live else None
@@ -72,13 +71,13 @@ class VideoSink(Sink):
                 f"{picture.seconds:.2f} s, and a video file has one size. Use --format png, or scale it first."
             )
         frame = self._render(picture, saliency)
-        pts = round((picture.pts * picture.time_base - (self._origin or 0)) / self._time_base)
+        pts = round((picture.pts * picture.time_base - self._origin) / self._time_base)
         frame.pts = self._last_pts = pts if self._last_pts is None else max(pts, self._last_pts + 1)
         frame.time_base = self._time_base
         self._durations[frame.pts] = max(round(picture.duration * picture.time_base / self._time_base), 1)
         with self._whole_or_not_at_all():
             self._encode(frame)
-            if self._origin is not None:
+            if self._live:
                 for track in self._tracks.values():
                     track.keep_up(picture.seconds - self._origin)
         if self._flush:
@@ -110,6 +109,7 @@ class VideoSink(Sink):
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        self._render.backdrop.close()
         with suppress(av.FFmpegError):
             self._container.close()
         with self._file, suppress(OSError):
@@ -117,7 +117,7 @@ class VideoSink(Sink):
                 self._file.truncate(self._cut_back_to)
 
     def notes(self) -> list[str]:
-        return [
+        return self._render.backdrop.notes + [
             f"Audio track {number} of {self._name} {note}."
             for number, track in enumerate(self._tracks.values(), 1)
             for note in track.notes()
