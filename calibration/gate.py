@@ -15,8 +15,9 @@ S_LOSS_LIMIT = 0.005
 DISAGREEMENT_LIMIT = 0.05
 # The S-measure scales each map to its own range and sees only labelled frames, so it alone would pass a faint map.
 LABELLED_DISAGREEMENT_LIMIT = 0.2
-# A motion map is a thin outline. Its disagreement is about six times the saliency map's for the same rounding.
-MOTION_LIMIT = 0.3
+# A motion map is a thin outline, so the same rounding gives it six to eight times the saliency map's disagreement.
+# On DAVIS, honest INT8 graphs of both networks gave 0.12 to 0.22, and a map at half its strength 0.5 or more.
+MOTION_LIMIT = 0.4
 
 
 def disagreement(maps: np.ndarray, reference: np.ndarray) -> np.ndarray:

@@ -193,6 +193,15 @@ def test_a_device_that_cannot_be_had_is_an_error(toy, device, error):
         Engine(toy, device)
 
 
+@pytest.mark.parametrize(("setting", "calls"), [("1", 1), ("0", 0)])
+def test_telemetry_is_turned_off_even_if_onnx_runtime_was_loaded_first(toy, monkeypatch, setting, calls):
+    made = []
+    monkeypatch.setattr("onnxruntime.disable_telemetry_events", lambda: made.append(True))
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", setting)
+    Engine(toy, "cpu", library="onnxruntime").close()
+    assert len(made) == calls
+
+
 def test_pickling_says_what_to_do_instead(engine):
     for attempt in (pickle.dumps, copy.copy, copy.deepcopy):
         with pytest.raises(InputError, match="open one in each process"):

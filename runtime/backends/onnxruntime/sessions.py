@@ -1,5 +1,6 @@
 """Making ONNX Runtime's sessions, and turning its failures into ours."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -60,6 +61,8 @@ def session_options() -> Any:
 def new_session(model: bytes, options: Any, provider: Any, without: Sequence[str] = ()) -> Any:
     """`without` names optimisers to leave out."""
     ort = require("onnxruntime")
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # That came too late if the application loaded it before us.
+        ort.disable_telemetry_events()
     with explained("load"):
         return ort.InferenceSession(
             model, options, providers=[provider], enable_fallback=False, disabled_optimizers=without
