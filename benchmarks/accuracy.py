@@ -11,7 +11,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from mamnet.datasets import Video, read_mask
+from mamnet.datasets import Video
+from mamnet.labels import Label, read_label
 from mamnet.metrics import Score, average, score_frame, scored_frames
 from runtime import Engine, InputError
 from runtime.backends.cpu import usable_cores
@@ -23,7 +24,7 @@ FORMAT = 1
 
 # For each frame of a video: its map, or the file that holds it.
 Predictions = Callable[[Video], Iterator[np.ndarray | Path]]
-Truth = Callable[[], np.ndarray]  # Reads what one frame's map should be.
+Truth = Callable[[], Label]  # Reads what one frame's map should be.
 
 
 def from_engine(engine: Engine) -> Predictions:
@@ -94,16 +95,16 @@ def _labelled_pairs(video: Video) -> list[int]:
     return [t for t, pair in enumerate(pairwise(video.labels)) if all(pair)]
 
 
-def _label(video: Video, index: int) -> np.ndarray:
+def _label(video: Video, index: int) -> Label:
     label = video.labels[index]
     assert label
-    return read_mask(label)
+    return read_label(label)
 
 
-def _change(video: Video, index: int) -> np.ndarray:
+def _change(video: Video, index: int) -> Label:
     first = _label(video, index)
-    second = resize(_label(video, index + 1), *first.shape)
-    return ((first > 128) != (second > 128)) * np.uint8(255)
+    second = resize(_label(video, index + 1).mask, *first.mask.shape)
+    return first._replace(mask=((first.mask > 128) != (second > 128)) * np.uint8(255))
 
 
 def _evaluate(
@@ -144,4 +145,8 @@ def _evaluate(
 def _score(prediction: np.ndarray | Path, truth: Truth) -> Score:
     if isinstance(prediction, Path):
         prediction = decode(prediction, cv2.IMREAD_GRAYSCALE)
-    return score_frame(prediction, truth())
+    mask, ignored = truth()
+    if ignored is not None:  # Whatever is predicted there counts as right.
+        prediction = resize(prediction, *mask.shape)
+        prediction, mask = np.where(ignored, prediction.min(), prediction), np.where(ignored, 0, mask)
+    return score_frame(prediction, mask)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mamnet.datasets import read_mask
 from mamnet.footage import Sample
+from mamnet.labels import read_mask
 from mamnet.metrics import s_measure
 from runtime import AccuracyError, Engine
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from runtime.errors import InputError
-from runtime.files import StrPath, atomic
+from runtime.files import StrPath
 
 from . import authors_keys
 from .base import Network
 from .lite.network import Lite
 from .network import MMN
-from .tensor_files import read_tensors
+from .tensor_files import read_tensors, write_tensors
 from .unwrapping import LITE_KEY, State, unwrap
 
 _NOTES = "mam_vsod"
@@ -45,8 +45,7 @@ def digest(state: State) -> str:
 
 def save(network: Network, path: StrPath, motion: bool = True) -> None:
     """Write a bare state dict. The authors' test script reads that of the paper's network too."""
-    with atomic(Path(path)) as draft:
-        torch.save(state_of(network, motion), draft)
+    write_tensors(state_of(network, motion), Path(path))
 
 
 def load(path: StrPath) -> Network:

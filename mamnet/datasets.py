@@ -1,6 +1,7 @@
-"""Labelled data sets on disk: the authors' layout, DAVIS's own, and flat image sets."""
+"""Labelled data sets on disk: the authors' layout, DAVIS's, YouTube-VOS's, and parallel trees of frames and masks."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import numpy as np
 from runtime.errors import InputError
 from runtime.images import decode, list_images, visible
 
-_IMAGES = re.compile(r"(^|[-_ ])(imgs?|images?|frames?)$", re.IGNORECASE)
-_MASKS = re.compile(r"(^|[-_ ])(gt|gt_object_level|masks?|labels?|annotations?)$", re.IGNORECASE)
+_IMAGES = re.compile(r"(^|[-_ ])(imgs?|(jpeg)?images?|frames?)$", re.IGNORECASE)
+_MASKS = re.compile(r"(^|[-_ ])(gt|gt_object_level|masks?|labels?|annotations?(_unsupervised)?)$", re.IGNORECASE)
+_SPLITS = re.compile(r"train|val|valid|validation|test", re.IGNORECASE)
+_RESOLUTIONS = ("480p", "Full-Resolution", "1080p")
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,16 @@ class Video:
 
 
 def find_videos(root: Path, split: str) -> list[Video]:
-    """The data set under `root`. `split` picks the list of a set in DAVIS's layout; other layouts have none."""
+    """The data set under `root`. `split` picks a list or a folder of that name, in the layouts that have them."""
     if not root.is_dir():
         raise InputError(f"There is no folder at {root}. Check the path.")
+    root = _part(root, split) if _is_split_in_folders(root) else root
     if (root / "JPEGImages").is_dir():
         videos = _davis(root, split)
-    elif pair := _pair(root):
-        whole = _video(root.resolve().name, *pair)
-        videos = [whole] if pair[1].name == "GT_object_level" else _stills(whole, pair[1])
+    elif pair := _pair(root) or _pair_by_content(root):
+        videos = _trees(root, *pair, split)
     else:
-        folders = [folder for folder in visible(root) if folder.is_dir()]
+        folders = _folders(root)
         pairs = {folder: _pair(folder) for folder in folders}
         videos = [_video(folder.name, *pair) for folder, pair in pairs.items() if pair]
         unlabelled = [folder for folder, pair in pairs.items() if not pair and _named(folder, _IMAGES)]
@@ -47,27 +50,87 @@ def find_videos(root: Path, split: str) -> list[Video]:
     if not videos:
         raise InputError(
             f"{root} holds no data set. Expected <video>/Imgs beside <video>/GT_object_level, "
-            "DAVIS's JPEGImages beside Annotations, or images beside masks."
+            "JPEGImages beside Annotations, or a tree of images beside one of masks."
         )
     return videos
 
 
 def holds_data_set(root: Path) -> bool:
-    if not root.is_dir():
-        return False
-    return (root / "JPEGImages").is_dir() or any(path.is_dir() and _pair(path) for path in (root, *visible(root)))
+    """By the names of its folders. Anything else is plain footage."""
+    folders = [root, *_folders(root)] if root.is_dir() else []
+    return any(_pair(folder) for folder in folders)
+
+
+def _folders(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.is_dir()]
 
 
 def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
-    return [path for path in visible(folder) if pattern.search(path.name) and path.is_dir()]
+    return [path for path in _folders(folder) if pattern.search(path.name)]
+
+
+def _is_split_in_folders(root: Path) -> bool:
+    """As YouTube-VOS's `train` and `valid`. DAVIS has a video that is called `train`, among others."""
+    folders = _folders(root)
+    is_video = any((folder / "GT_object_level").is_dir() for folder in folders)
+    return bool(folders) and not is_video and all(_SPLITS.fullmatch(folder.name) for folder in folders)
+
+
+def _part(root: Path, split: str) -> Path:
+    names = ("val", "valid", "validation") if split == "val" else (split,)
+    if found := [folder for folder in _folders(root) if folder.name.lower() in names or folder.name == split]:
+        return found[0]
+    present = ", ".join(folder.name for folder in _folders(root))
+    raise InputError(f"{root} has no folder for the split {split}, only {present}. Choose one of those.")
 
 
 def _pair(folder: Path) -> tuple[Path, Path] | None:
     images, masks = _named(folder, _IMAGES), _named(folder, _MASKS)
-    masks = [path for path in masks if path.name == "GT_object_level"] or masks
+    masks = [path for path in masks if path.name in ("GT_object_level", "Annotations")] or masks
     if len(images) > 1 or (images and len(masks) > 1):
         raise InputError(f"{folder} has several image or mask folders. Keep one of each in it.")
     return (images[0], masks[0]) if images and masks else None
+
+
+def _pair_by_content(root: Path) -> tuple[Path, Path] | None:
+    """Two trees of any names, of which one holds pictures of a few flat tones."""
+    trees = _folders(root)
+    if len(trees) != 2 or any(_pair(tree) for tree in trees):
+        return None
+    leaves = [next(_leaves(tree), None) for tree in trees]
+    flat = [leaf and _is_flat(list_images(leaf)[0]) for leaf in leaves]
+    if flat == [False, True]:
+        return trees[0], trees[1]
+    return (trees[1], trees[0]) if flat == [True, False] else None
+
+
+def _is_flat(picture: Path) -> bool:
+    tones = np.bincount(decode(picture, cv2.IMREAD_GRAYSCALE).ravel())
+    return bool(np.sort(tones)[-8:].sum() > 0.9 * tones.sum())
+
+
+def _leaves(tree: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The folders that hold images. A link back to a folder `above` is not followed."""
+    if list_images(tree):
+        yield tree
+    for folder in _folders(tree):
+        if folder.resolve() not in above:
+            yield from _leaves(folder, (*above, tree.resolve()))
+
+
+def _trees(root: Path, frames: Path, labels: Path, split: str) -> list[Video]:
+    """Images that lie in `frames` itself are stills. Otherwise each folder under it that holds some is a video."""
+    if _is_split_in_folders(frames) and not list_images(frames):
+        frames, labels = _part(frames, split), _part(labels, split)
+    if list_images(frames) or not _folders(frames):
+        whole = _video(root.resolve().name, frames, labels)
+        return [whole] if labels.name == "GT_object_level" else _stills(whole, labels)
+    if not labels.is_dir():
+        raise InputError(f"{root} has frames but no {labels.name} folder. Add its labels.")
+    places = [leaf.relative_to(frames) for leaf in _leaves(frames)]
+    if orphans := [leaf for leaf in _leaves(labels) if leaf.relative_to(labels) not in places]:
+        raise InputError(f"The labels in {orphans[0]} have no frames under {frames}. Add those or remove the labels.")
+    return [_video(place.as_posix(), frames / place, labels / place) for place in places]
 
 
 def _video(name: str, frames_folder: Path, labels_folder: Path) -> Video:
@@ -98,18 +161,25 @@ def _stills(whole: Video, labels_folder: Path) -> list[Video]:
 
 
 def _davis(root: Path, split: str) -> list[Video]:
-    lists = [root / "ImageSets" / edition / f"{split}.txt" for edition in ("480p", "2016", "2017")]
+    """DAVIS has a folder for each resolution, and lists of videos. Sets that follow it may have neither."""
+    pair = _pair(root) or (root / "JPEGImages", root / "Annotations")
+    resolution = next((name for name in _RESOLUTIONS if (pair[0] / name).is_dir()), "")
+    frames, labels = (tree / resolution for tree in pair)
+    lists = [
+        root / "ImageSets" / edition / f"{split}.txt" for edition in (resolution, "2016", "2017", *_RESOLUTIONS, "")
+    ]
     listing = next((path for path in lists if path.is_file()), None)
     if listing is None:
-        raise InputError(f"{root} has DAVIS's layout but no list {lists[0]}. Add it, or choose another split.")
+        if resolution or (root / "ImageSets").is_dir():
+            raise InputError(f"{root} has DAVIS's layout but no list {lists[0]}. Add it, or choose another split.")
+        return _trees(root, frames, labels, split)
     # A line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since 2017, a video's name.
     names = dict.fromkeys(
-        found[1] if (found := re.search(r"480p[/\\]([^/\\]+)", line)) else line for line in _lines_of(listing)
+        found[1] if (found := re.search(r"\d+p[/\\]([^/\\]+)", line)) else line for line in _lines_of(listing)
     )
     if not names:
         raise InputError(f"{listing} is empty. List the videos in it.")
-    frames, labels = root / "JPEGImages/480p", root / "Annotations/480p"
-    present = {folder.name for folder in visible(frames)} if frames.is_dir() else set()
+    present = {folder.name for folder in _folders(frames)}
     if missing := [name for name in names if name not in present]:
         raise InputError(
             f"{listing} lists {missing[0]!r:.80}, which is not in {frames}. "
@@ -124,53 +194,3 @@ def _lines_of(listing: Path) -> list[str]:
     if "\ufffd" in text or "\0" in text:
         raise InputError(f"{listing} is not UTF-8 text: it may be UTF-16 or a Windows code page. Save it as UTF-8.")
     return [line.strip() for line in text.splitlines() if line.strip()]
-
-
-def read_mask(path: Path) -> np.ndarray:
-    """A label as uint8 (H, W), with 255 for the object, however it was saved."""
-    image = decode(path, cv2.IMREAD_UNCHANGED)
-    if image.dtype != np.uint8 and not (np.isfinite(image) & (image >= 0)).all():
-        raise InputError(f"The label {path} has values that are negative or not finite. Save it as white on black.")
-    mask = _to_bytes(image if image.ndim == 2 else image[..., :3])
-    if mask.ndim == 3:
-        blue, green, red = cv2.split(mask)
-        brightest, darkest = cv2.max(cv2.max(blue, green), red), cv2.min(cv2.min(blue, green), red)
-        coloured = (brightest - darkest).max() > 64  # One colour for each object, on black.
-        mask = cv2.threshold(brightest, 32, 255, cv2.THRESH_BINARY)[1] if coloured else brightest
-        if image.shape[2] == 4:
-            mask = _with_alpha(mask, brightest, _to_bytes(image[..., 3]), path)
-    # Without a bright pixel, the values number the objects.
-    return np.ascontiguousarray(mask) if mask.max() > 128 else cv2.threshold(mask, 0, 255, cv2.THRESH_BINARY)[1]
-
-
-def _to_bytes(values: np.ndarray) -> np.ndarray:
-    """Values that are wider than a byte may run up to 1, 255 or 65535, or number the objects."""
-    if values.dtype == np.uint8:
-        return np.ascontiguousarray(values)
-    peak = float(values.max())
-    scale = 255 if peak <= 1 or 255 < peak <= 128 * 257 else 1 if peak <= 255 else 1 / 257
-    return (values * float(scale)).round().clip(0, 255).astype(np.uint8)
-
-
-def _with_alpha(drawn: np.ndarray, brightness: np.ndarray, alpha: np.ndarray, path: Path) -> np.ndarray:
-    """The mask of a label with an alpha channel: either that channel, or the mask that its colours have `drawn`.
-
-    A label that is drawn on black may have some transparency too, from an eraser, a soft edge or a margin.
-    """
-    peak = int(alpha.max())
-    clear, solid = alpha <= peak // 16, alpha > peak // 2
-    if not peak or not clear.any():
-        return drawn
-    tones = np.bincount(brightness[solid], minlength=256) / solid.sum()
-    if np.sort(tones)[-8:].sum() < 0.8:  # Not a few flat tones, but a photo that was cut out.
-        return alpha
-    black = tones[0]
-    is_on_black = black > 0.5 and drawn[solid].any()
-    if is_on_black or clear.mean() < 0.01:
-        return np.where(clear, 0, drawn)
-    if black > 0.1 and drawn[solid].any():
-        raise InputError(
-            f"The label {path} has both a transparent part and a black part, and either may be its background. "
-            "Save it as white on black, without transparency."
-        )
-    return alpha

@@ -1,5 +1,6 @@
-"""Reading a .pth, .pt or .safetensors file without running any code that it holds."""
+"""Files of tensors: .pth, .pt and .safetensors. Reading one runs no code that it holds."""
 
+import io
 import pickle
 import re
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from runtime.errors import InputError, first_line, require
+from runtime.files import atomic
 
 MOST_CLASSES = 64
 
@@ -31,6 +33,12 @@ class _PlainDict:
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()
+
+
+def write_tensors(content: object, path: Path) -> None:
+    torch.save(content, buffer := io.BytesIO())  # PyTorch's own writer does not survive a full disk.
+    with atomic(path) as draft:
+        draft.write_bytes(buffer.getbuffer())
 
 
 def read_tensors(path: Path) -> object:

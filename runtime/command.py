@@ -39,8 +39,13 @@ def command(function: Callable[..., None]) -> typer.Typer:
 
     @functools.wraps(function)
     def guarded(**arguments: Any) -> None:
-        # A service manager stops a program with SIGTERM, which must clean up as Ctrl-C does.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # A service manager's SIGTERM and a closed terminal's SIGHUP must clean up as Ctrl-C does. nohup ignores that.
+        stops = [signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else [])]
+        previous = {
+            stop: signal.signal(stop, signal.default_int_handler)
+            for stop in stops
+            if signal.getsignal(stop) != signal.SIG_IGN
+        }
         try:
             function(**arguments)
         except KeyboardInterrupt:
@@ -52,7 +57,8 @@ def command(function: Callable[..., None]) -> typer.Typer:
             say(f"error: {describe(error)}")
             raise typer.Exit(1) from None
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for stop, handler in previous.items():
+                signal.signal(stop, handler)
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})(

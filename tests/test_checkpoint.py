@@ -2,6 +2,7 @@ import argparse
 import collections
 import datetime
 import os
+import resource
 import shutil
 from pathlib import Path, PureWindowsPath
 
@@ -156,3 +157,15 @@ def test_pickled_code_beside_the_weights_is_passed_over_and_not_run(state, tmp_p
     assert checkpoint.load(tmp_path / "code.pth").backbone == "resnet18"
     assert not (tmp_path / "ran").exists()
     assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def test_a_full_disk_is_an_ordinary_error_and_keeps_the_earlier_checkpoint(small_ckpt, tmp_path):
+    network, limits = checkpoint.load(small_ckpt), resource.getrlimit(resource.RLIMIT_FSIZE)
+    (path := tmp_path / "best.pth").write_bytes(b"earlier")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            checkpoint.save(network, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]

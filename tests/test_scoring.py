@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.cli import eval_main
-from mamnet.datasets import find_videos, read_mask
+from mamnet.datasets import find_videos
+from mamnet.labels import read_mask
 from mamnet.metrics import average, score_frame
 from runtime import InputError
 

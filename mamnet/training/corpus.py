@@ -11,7 +11,8 @@ import numpy as np
 from runtime.errors import InputError
 from runtime.images import read_image
 
-from ..datasets import Video, find_videos, read_mask
+from ..datasets import Video, find_videos
+from ..labels import read_mask
 from .recipe import Settings
 
 MOST_HELD_OUT = 200

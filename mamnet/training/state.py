@@ -4,12 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from runtime.errors import InputError
-from runtime.files import atomic
 
-from ..tensor_files import read_tensors
+from ..tensor_files import read_tensors, write_tensors
 from .recipe import Settings
 
 FORMAT = 2
@@ -42,8 +39,7 @@ def _describe(settings: Settings) -> dict[str, str]:
 
 
 def save_state(settings: Settings, content: dict[str, Any]) -> None:
-    with atomic(settings.out / "state.pt") as draft:
-        torch.save({"format": FORMAT, "settings": _describe(settings), **content}, draft)
+    write_tensors({"format": FORMAT, "settings": _describe(settings), **content}, settings.out / "state.pt")
 
 
 def read_state(settings: Settings) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from runtime.images import read_image
 
-from ...datasets import read_mask
+from ...labels import read_mask
 from ...lite.encoders import STRIDE, DeepEncoder
 from ..augment import random_colour
 from ..corpus import Corpus

@@ -1,0 +1,114 @@
+"""Data sets as they are published."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from benchmarks.cli import eval_main
+from mamnet.datasets import find_videos, holds_data_set
+from mamnet.labels import read_label, read_mask
+from runtime import InputError
+
+from .helpers import ball, invoke, write_image
+
+
+def write_trees(root, frames, masks, videos=("a", "b")):
+    for video in videos:
+        for t in range(3):
+            for tree, image in zip((frames, masks), ball(t), strict=True):
+                write_image(root / tree / video / f"{t}.png", image)
+
+
+def found(root, split="val"):
+    return [(video.name, len(video.labelled), video.still) for video in find_videos(root, split)]
+
+
+@pytest.mark.parametrize(
+    ("frames", "masks"),
+    [
+        ("JPEGImages", "Annotations"),
+        ("valid/JPEGImages", "valid/Annotations"),
+        ("frames", "masks"),
+        ("images/val", "labels/val"),
+        ("rgb", "alpha"),
+        ("input", "truth"),
+    ],
+)
+def test_parallel_trees_are_videos(tmp_path, frames, masks):
+    write_trees(tmp_path, frames, masks, ["a", "day 2/b"])
+    assert found(tmp_path) == [("a", 3, False), ("day 2/b", 3, False)]
+    video = find_videos(tmp_path, "val")[1]
+    assert (video.frames[0], video.labels[0]) == tuple(tmp_path / tree / "day 2/b/0.png" for tree in (frames, masks))
+
+
+@pytest.mark.parametrize(
+    ("resolution", "listing", "line"),
+    [
+        ("Full-Resolution", "2017/val.txt", "b"),
+        ("1080p", "1080p/val.txt", "/JPEGImages/1080p/b/0.jpg /Annotations/1080p/b/0.png"),
+        ("", "val.txt", "b"),
+    ],
+)
+def test_davis_at_any_resolution_follows_its_list(tmp_path, resolution, listing, line):
+    write_trees(tmp_path, f"JPEGImages/{resolution}", f"Annotations/{resolution}")
+    (path := tmp_path / "ImageSets" / listing).parent.mkdir(parents=True)
+    path.write_text(line)
+    assert found(tmp_path) == [("b", 3, False)]
+
+
+def test_folders_that_are_splits_are_never_mixed(tmp_path):
+    write_trees(tmp_path / "train", "JPEGImages", "Annotations", ["seen"])
+    write_trees(tmp_path / "valid", "JPEGImages", "Annotations", ["unseen"])
+    assert (found(tmp_path, "train"), found(tmp_path)) == ([("seen", 3, False)], [("unseen", 3, False)])
+    with pytest.raises(InputError, match="no folder for the split test, only train, valid"):
+        found(tmp_path, "test")
+
+
+def test_trees_that_are_not_parallel_are_refused_and_footage_is_no_data_set(tmp_path):
+    write_trees(tmp_path / "set", "frames", "masks")
+    write_image(tmp_path / "set/masks/c/0.png", ball()[1])
+    with pytest.raises(InputError, match="have no frames"):
+        found(tmp_path / "set")
+    write_trees(tmp_path / "footage", "day", "night")
+    write_image(tmp_path / "unlabelled/JPEGImages/480p/bear/0.png", ball()[0])
+    assert not holds_data_set(tmp_path / "footage")
+    assert not holds_data_set(tmp_path / "unlabelled")
+
+
+def numbered(t, with_object=True):
+    mask = ball(t)[1] * with_object
+    numbers = np.where(np.indices(mask.shape)[1] < 24, mask // 255, mask // 255 * 2).astype(np.uint8)
+    numbers[40:, 50:] = 255  # More is ignored than is object.
+    return numbers
+
+
+@pytest.mark.parametrize("palette", [None, [0, 0, 0, 128, 0, 0, 0, 128, 0] + [9] * 756 + [224, 224, 192]])
+def test_255_beside_object_numbers_is_ignored_even_in_a_frame_without_objects(tmp_path, palette):
+    for t in range(3):
+        image = Image.fromarray(numbered(t, with_object=t != 1))
+        if palette:
+            image.putpalette(palette)
+        image.save(tmp_path / f"{t}.png")
+    mask, ignored = read_label(tmp_path / "0.png")
+    np.testing.assert_array_equal(mask, ball()[1])
+    np.testing.assert_array_equal(ignored, numbered(0) == 255)
+    assert not read_mask(tmp_path / "1.png").any()
+
+
+def test_stray_dark_pixels_do_not_turn_a_white_object_into_one_to_ignore(tmp_path):
+    mask = ball()[1]
+    mask[::7, 90] = 1
+    write_image(tmp_path / "0.png", mask)
+    np.testing.assert_array_equal(read_mask(tmp_path / "0.png") > 128, mask > 128)
+
+
+def test_any_prediction_is_right_where_the_label_says_ignore(tmp_path):
+    for t in range(3):
+        write_image(tmp_path / f"set/frames/v/{t}.png", ball(t)[0])
+        write_image(tmp_path / f"set/masks/v/{t}.png", numbered(t))
+        write_image(tmp_path / f"pred/v/{t}.png", (numbered(t) > 0) * np.uint8(255))
+    result = invoke(eval_main, "--pred", tmp_path / "pred", "--data", tmp_path / "set", "--json", tmp_path / "s.json")
+    assert result.exit_code == 0, result.output
+    assert json.loads((tmp_path / "s.json").read_text())["mae"] == 0
