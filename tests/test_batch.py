@@ -38,20 +38,25 @@ def archive(tmp_path):
     for name in ("a.mp4", "2026/b.MOV", "2026/[red] trip/c.v2.mkv"):
         write_video(root / name, balls(5))
     write_image(root / "2026" / "b.jpg", ball()[0])
-    write_image(root / "scans" / "1.png", ball()[0])
+    for t in range(2):
+        write_image(root / "scans" / f"{t}.png", ball(t)[0])
     (root / "notes.txt").write_text("not a video")
     return root
 
 
 def test_a_tree_keeps_its_shape_and_a_second_run_does_nothing(toy, archive):
     arguments = [archive, "--engine", toy, "-o", f"{archive}/out/"]
-    assert "4 done" in invoke(main, *arguments).stderr
-    assert set(outputs(archive / "out")) == {"a.mp4", "2026/b.mp4", "2026/[red] trip/c.v2.mp4", "scans.mp4"}
+    assert "5 done" in invoke(main, *arguments).stderr
+    assert set(outputs(archive / "out")) == {
+        "a.mp4",
+        "2026/b.mp4",
+        "2026/b.png",
+        "2026/[red] trip/c.v2.mp4",
+        "scans.mp4",
+    }
     before = times(archive / "out")
     result = invoke(main, *arguments)
-    warning, summary = result.stderr.splitlines()
-    assert (result.exit_code, summary) == (0, "0 done, 4 skipped, 0 stale, 0 failed")
-    assert f"Photos beside videos are not processed: 1 in {archive / '2026'}" in warning
+    assert (result.exit_code, result.stderr) == (0, "0 done, 5 skipped, 0 stale, 0 failed\n")
     assert times(archive / "out") == before
 
 
@@ -70,7 +75,7 @@ def test_one_bad_file_does_not_stop_the_rest(toy, archive, tmp_path):
     (archive / "0 [bold]broken.mp4").write_bytes(b"junk")
     result = invoke(main, archive, tmp_path / "absent.mp4", "--engine", toy, "-o", f"{tmp_path}/out/")
     assert result.exit_code == 1
-    for part in ("0 [bold]broken.mp4", "absent.mp4", "4 done, 0 skipped, 0 stale, 2 failed"):
+    for part in ("0 [bold]broken.mp4", "absent.mp4", "5 done, 0 skipped, 0 stale, 2 failed"):
         assert part in result.stderr
 
 

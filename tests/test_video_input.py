@@ -150,14 +150,6 @@ def test_a_truncated_file_is_refused(tmp_path, name, muxer, share):
         seen(tmp_path / name)
 
 
-def test_a_damaged_file_is_refused(tmp_path):
-    content = bytearray(write_video(tmp_path / "a.mp4", list(noise(20, 64, 96))).read_bytes())
-    content[len(content) // 2 : len(content) // 2 + 15000] = noise(5000).tobytes()
-    (tmp_path / "a.mp4").write_bytes(content)
-    with pytest.raises(InputError, match="damaged"):
-        seen(tmp_path / "a.mp4")
-
-
 def test_an_audio_file_is_refused(tmp_path):
     with av.open(str(tmp_path / "a.wav"), "w") as container:
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.int16), "s16", "mono")

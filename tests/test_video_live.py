@@ -52,7 +52,9 @@ def count(path):
     if path.is_dir():
         return len(read_pngs(path))
     with Source(str(path)) as source:
-        return sum(1 for _ in source.pictures())
+        frames = sum(1 for _ in source.pictures())
+    assert not source.damaged_frames()
+    return frames
 
 
 def record(content, path, engine, **options):

@@ -10,7 +10,7 @@ from typing import cast
 
 import av
 from av.codec.hwaccel import HWAccel
-from av.container import InputContainer
+from av.container import Container, InputContainer
 from av.format import Flags
 
 from ...errors import InputError
@@ -18,6 +18,7 @@ from ..limits import MAX_SIDE, check_size
 from .locations import camera_of, display_name, has_image_suffix, is_local, is_playlist
 from .truncation import is_truncated
 
+SIZE_LIMIT = {"max_pixels": str((MAX_SIDE + 64) ** 2)}  # Keeps FFmpeg from decoding a giant frame while it probes.
 TIMEOUT = 15.0  # Seconds without data after which a camera or stream counts as lost.
 
 # FFmpeg picks a format by a file's content, and these open whatever other files or addresses the content names.
@@ -29,8 +30,7 @@ _PLAYLIST_STARTS = (b"ffconcat", b"#EXTM3U", b"v=0")
 def open_container(source: str, gpu: int | None = None) -> InputContainer:
     """A file, camera or URL. `gpu` decodes there if it can."""
     name, local = display_name(source), is_local(source)
-    # The limit keeps FFmpeg from decoding a giant frame while it probes.
-    options = {"max_pixels": str((MAX_SIDE + 64) ** 2)}
+    options = dict(SIZE_LIMIT)
     options["merge_pmt_versions"] = "1"  # A broadcast may move its picture and sound to other stream numbers midway.
     kind, address, is_file = None, source, False
     if camera := camera_of(source):
@@ -100,7 +100,7 @@ def all_packets(container: InputContainer) -> Iterator[av.Packet]:
         yield from container.demux()
 
 
-def has_flag(container: InputContainer, flag: Flags) -> bool:
+def has_flag(container: Container, flag: Flags) -> bool:
     return bool(container.format.flags & cast(int, flag.value))
 
 

@@ -2,17 +2,24 @@
 
 import errno
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, repeat
 from typing import NamedTuple
 
 import av
+from av.format import Flags
+
+from .containers import SIZE_LIMIT, has_flag
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out the alpha that WebM stores apart.
 _DECODING_TIMES_ONLY = ("avi", "asf")  # These do not say when a frame is shown.
+_QUIET_DECODERS = ("hevc", "mjpeg")  # They report damage only if told to fail on it.
 _NOT_DAMAGE = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)  # The middle two: a frame past the size limit.
+_DV_BLOCK = 80  # Bytes.
 _MOST_HELD_FRAMES = 33  # By a decoder's threads and its reordering together.
-_MOST_KEPT_BYTES = 2**25
+_MOST_KEPT_BYTES = 2**24
 
 
 class Decoded(NamedTuple):
@@ -23,24 +30,45 @@ class Decoded(NamedTuple):
     duration: int
 
 
+class _RecentPackets:
+    """Those whose frames a decoder may still hold, in groups that each begin with a key frame."""
+
+    def __init__(self) -> None:
+        self.groups: deque[list[av.Packet]] = deque()
+        self.without_frame: set[int | None] = set()  # Their times.
+        self._count = self._bytes = 0
+
+    def add(self, packet: av.Packet) -> None:
+        if packet.is_keyframe:
+            self.groups.append([])
+        if not self.groups:
+            return
+        self.groups[-1].append(packet)
+        self.without_frame.add(packet.pts)
+        self._count, self._bytes = self._count + 1, self._bytes + packet.size
+        while self.groups and (self._bytes > _MOST_KEPT_BYTES or self._count - len(self.groups[0]) > _MOST_HELD_FRAMES):
+            for old in self.groups.popleft():
+                self.without_frame.discard(old.pts)
+                self._count, self._bytes = self._count - 1, self._bytes - old.size
+
+
 class Decoder:
     """`tick` is a frame's usual duration. Unless `live`, the frame before stands in for one that cannot be decoded."""
 
     def __init__(self, stream: av.VideoStream, tick: int, live: bool) -> None:
         self._context, self._tick, self._live = _context_for(stream), tick, live
         self._context.thread_type = "SLICE" if live else "AUTO"  # Frame threads add delay.
-        if self._context.name == "hevc" and not live:  # Otherwise it hides its errors.
+        if self._context.name in _QUIET_DECODERS and not live:
             self._context.options = {**self._context.options, "err_detect": "explode"}
         self._needs_times = stream.container.format.name in _DECODING_TIMES_ONLY
-        self._first_time: int | None = None  # Of the first key frame. What comes before that is not missed.
+        # A recording of a broadcast or a stream begins anywhere, and what comes before its first key frame is no loss.
+        self._has_begun = not (live or has_flag(stream.container, Flags.ts_discont))
+        self._first_time: int | None = None
         self._awaited: list[int] = []  # In order, the times of the packets that have given no frame yet.
         self._cut_short: set[int | None] = set()  # The times of the packets that lack a part.
-        self._since_key_frame: list[av.Packet] = []
-        self._kept_bytes = 0
-        self._shown_since_key_frame: set[int | None] = set()
+        self._recent = _RecentPackets()
         self._last: Decoded | None = None
         self._last_packet: av.Packet | None = None
-        self._has_key_frame = False
         self._failures = self._concealed = 0
 
     @property
@@ -51,7 +79,8 @@ class Decoder:
     @property
     def ends_in_zeros(self) -> bool:
         """As a download does for which room was made beforehand."""
-        return bool(self._failures and self._last_packet and not any(bytes(self._last_packet)))
+        packet = self._last_packet
+        return bool(packet and (self._is_unfinished_dv(packet) or (self._failures and not any(bytes(packet)))))
 
     @property
     def ends_within_a_packet(self) -> bool:
@@ -73,32 +102,40 @@ class Decoder:
         if self._needs_times:
             packet.pts = packet.dts
         self._last_packet = packet
-        if packet.is_corrupt:
+        if packet.is_corrupt or self._is_unfinished_dv(packet):
             self._cut_short.add(packet.pts)
-        if packet.is_keyframe:
-            self._has_key_frame = True
-            self._first_time = packet.pts if self._first_time is None else self._first_time
-            self._since_key_frame, self._kept_bytes, self._shown_since_key_frame = [], 0, set()
-        self._kept_bytes += packet.size
-        if self._live or self._kept_bytes > _MOST_KEPT_BYTES:
-            self._since_key_frame, self._shown_since_key_frame = [], set()
-        elif packet.is_keyframe or self._since_key_frame:
-            self._since_key_frame.append(packet)
-        is_shown = packet.pts is not None and self._first_time is not None and packet.pts >= self._first_time
-        if is_shown and packet.pts is not None and not packet.is_discard:
+        self._has_begun |= packet.is_keyframe
+        if self._has_begun and self._first_time is None:
+            self._first_time = packet.pts
+        if not self._live:
+            self._recent.add(packet)
+        if packet.pts is None or self._first_time is None or packet.is_discard:
+            return
+        if packet.pts >= self._first_time:  # An earlier frame needs one that the file does not hold.
             insort(self._awaited, packet.pts)
+
+    def _is_unfinished_dv(self, packet: av.Packet) -> bool:
+        """DV's decoder takes any bytes for a picture. A true frame ends in a block that states its own number."""
+        return self._context.name == "dvvideo" and not any(bytes(packet)[-_DV_BLOCK:])
 
     def _frames_of(self, packet: av.Packet) -> list[av.VideoFrame]:
         try:
             return self._context.decode(packet)
         except av.FFmpegError as error:
-            if error.errno in _NOT_DAMAGE and not self._live:
+            # With threads, dav1d reports some damage as a lack of memory.
+            is_dav1d_damage = self._context.name == "libdav1d" and error.errno == errno.ENOMEM
+            if error.errno in _NOT_DAMAGE and not (self._live or is_dav1d_damage):
                 raise
-            self._failures += self._has_key_frame  # A recording may begin between key frames.
-            return []
+            self._failures += self._has_begun
+        if self._context.name == "mjpeg" and packet.size:  # Each frame is a JPEG, of which a player shows what it can.
+            lenient = av.CodecContext.create("mjpeg", "r")
+            lenient.options, lenient.extradata = dict(SIZE_LIMIT), self._context.extradata
+            with suppress(av.FFmpegError):
+                return lenient.decode(packet)
+        return []
 
     def _show(self, frame: av.VideoFrame) -> Iterator[Decoded]:
-        self._shown_since_key_frame.add(frame.pts)
+        self._recent.without_frame.discard(frame.pts)
         self._concealed += frame.is_corrupt or frame.pts in self._cut_short
         self._cut_short.discard(frame.pts)
         pts, awaited = frame.pts, self._awaited
@@ -128,15 +165,15 @@ class Decoder:
     def _recover_the_end(self) -> Iterator[Decoded]:
         """After an error in the last packets, PyAV cannot be asked for the frames that the decoder's threads hold.
 
-        So those packets are decoded once more, and their frames are pushed out by repeats of the key frame.
+        So those packets are decoded once more, and their frames are pushed out by repeats of a key frame.
         """
-        packets, failures = self._since_key_frame, self._failures
+        packets, failures = [packet for group in self._recent.groups for packet in group], self._failures
         if not self._awaited or not packets or packets[0].pts is None:
             return
         self._context.flush_buffers()
         for packet in chain(packets, repeat(packets[0], _MOST_HELD_FRAMES)):
             for frame in self._frames_of(packet):
-                if self._awaited and frame.pts not in self._shown_since_key_frame:
+                if self._awaited and frame.pts in self._recent.without_frame:
                     yield from self._show(frame)
         self._failures = failures or min(self._failures, 1)
 
@@ -148,7 +185,7 @@ def _context_for(stream: av.VideoStream) -> av.VideoCodecContext:
         return own
     context = av.CodecContext.create(_ALPHA_DECODERS[own.name], "r")
     assert isinstance(context, av.VideoCodecContext)
-    context.options = dict(own.options)
+    context.options = dict(SIZE_LIMIT)
     context.colorspace, context.color_range = own.colorspace, own.color_range
     context.color_primaries, context.color_trc = own.color_primaries, own.color_trc
     return context

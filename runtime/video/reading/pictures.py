@@ -36,12 +36,12 @@ class PictureFiles:
     def __init__(self, path: Path, rate: Fraction, rate_was_given: bool) -> None:
         self._path, self.rate, self._rate_was_given = path, rate, rate_was_given
         self._files = _frame_files(path) if path.is_dir() else [path]
-        self._is_animation = not path.is_dir() and bool(animation_format(path))
-        self.frames = None if self._is_animation else len(self._files)
+        self.is_animation = not path.is_dir() and bool(animation_format(path))
+        self.frames = None if self.is_animation else len(self._files)
         self.notes = left_out_of(path) if path.is_dir() else []
 
     def read(self) -> Iterator[Picture]:
-        if self._is_animation:
+        if self.is_animation:
             time = 0
             for pixels, delay in read_animation(self._path):
                 self.rate = self.rate if time else Fraction(1000, delay)

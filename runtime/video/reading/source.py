@@ -43,6 +43,7 @@ class Header:
     name: str
     live: bool
     rate: Fraction
+    has_pauses: bool  # Its frames may come at uneven steps.
     frames: int | None
     audio: list[av.AudioStream]
     sound_forms: dict[int, set[Form]] | None
@@ -70,9 +71,11 @@ class Source:
         self._container: InputContainer | None = None
         self._files: PictureFiles | None = None
         self._decoder: Decoder | None = None
+        self._has_pauses = False
         if is_folder(source) or (is_file(source) and is_picture_file(Path(source))):
             self._files = PictureFiles(Path(source), self.rate, fps is not None)
             self.frames = self._files.frames
+            self._has_pauses = self._files.is_animation
             return
         with ExitStack() as on_failure:
             self._container = container = on_failure.enter_context(open_container(source, gpu))
@@ -87,6 +90,8 @@ class Source:
         else:  # A description of a stream is a file, but what it describes is live.
             self.live = container.format.name in ("sdp", "hls") and not self.seconds
         self.rate = stream.guessed_rate if stream.guessed_rate and stream.guessed_rate <= 1000 else self.rate
+        usual, mean = stream.base_rate, stream.average_rate
+        self._has_pauses = not (usual and mean and abs(mean / usual - 1) < 0.01)
         self.frames = stream.frames or (round(self.seconds * self.rate) if self.seconds else None)
 
     def __enter__(self) -> "Source":
@@ -111,7 +116,17 @@ class Source:
                 forms = forms_of(str(self._path))
         rate = self._files.rate if self._files else self.rate
         return Header(
-            self.name, self.live, rate, self.frames, self.audio, forms, first, origin, self.notes, self.damaged_frames
+            self.name,
+            self.live,
+            rate,
+            self._has_pauses,
+            self.frames,
+            self.audio,
+            forms,
+            first,
+            origin,
+            self.notes,
+            self.damaged_frames,
         )
 
     def damaged_frames(self) -> int:
@@ -141,7 +156,7 @@ class Source:
             self._decoder = Decoder(stream, tick, self.live)
             decoded = self._decode(self._container, stream, self._decoder, with_sound, start)
             shown = self._show(stream, decoded, time_base, tick)
-            yield from shown if self.live else _until_the_next(shown, _stated_end(stream))
+            yield from shown if self.live else _until_the_next(shown, _stated_end(stream), tick)
             if self._path and self._listing and not start:
                 with self._path.open("rb") as file:
                     if has_broken_blocks(file):
@@ -244,7 +259,7 @@ class Source:
             yield packet
 
 
-def _until_the_next(items: Iterator[Picture | Sound], end: int | None) -> Iterator[Picture | Sound]:
+def _until_the_next(items: Iterator[Picture | Sound], end: int | None, tick: int) -> Iterator[Picture | Sound]:
     """Make each picture last until the next, and the last until `end`. A packet's own duration may be another's."""
     held: Picture | None = None
     for item in items:
@@ -255,7 +270,7 @@ def _until_the_next(items: Iterator[Picture | Sound], end: int | None) -> Iterat
             yield replace(held, duration=item.pts - held.pts)
         held = item
     if held:
-        yield replace(held, duration=end - held.pts) if end is not None and end > held.pts else held
+        yield held if end is None else replace(held, duration=end - held.pts if end > held.pts else tick)
 
 
 def _stated_end(stream: av.VideoStream) -> int | None:

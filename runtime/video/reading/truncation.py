@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import IO
-
-from av.container import InputContainer
+from typing import IO, TYPE_CHECKING
 
 from . import matroska
+
+if TYPE_CHECKING:  # Pictures are checked here too, and need no PyAV.
+    from av.container import InputContainer
 
 _TS_PACKET_SIZES = (188, 192, 204)
 _ASF = bytes.fromhex("3026b2758e66cf11")
@@ -14,7 +15,7 @@ _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 
 
-def is_truncated(path: Path, container: InputContainer) -> bool:
+def is_truncated(path: Path, container: "InputContainer") -> bool:
     """Whether the file is shorter than its own index or header says. This reads little, and is asked on opening."""
     size = path.stat().st_size
     ends = [entry.pos + entry.size for stream in container.streams for entry in stream.index_entries[-1:]]

@@ -3,9 +3,15 @@
 import functools
 import io
 
+import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from ..colour_spaces import BT2020
+
+# Linear light, to sRGB's primaries.
+_FROM_P3 = ((1.2249, -0.2249, 0), (-0.0421, 1.0421, 0), (-0.0196, -0.0786, 1.0982))
+_FROM_BT2020 = ((1.6605, -0.5876, -0.0729), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1188))
 _WHITE_IS_ZERO = 0  # A TIFF's photometric interpretation.
 
 
@@ -31,7 +37,9 @@ def to_srgb(image: Image.Image) -> np.ndarray:
 
 
 def to_bytes(samples: np.ndarray, bits: int | None = None) -> np.ndarray:
-    """Samples of up to 16 bits span their type, and floats 0 to 1. Others are measurements, and span their range."""
+    """Unsigned samples span their type, and floats 0 to 1. Others are measurements, and span their range."""
+    if samples.dtype == np.uint8:
+        return samples
     values = np.nan_to_num(samples.astype(np.float32), posinf=1, neginf=0)
     low, high = float(values.min()), float(values.max())
     if samples.dtype.kind == "u" or bits:
@@ -40,6 +48,8 @@ def to_bytes(samples: np.ndarray, bits: int | None = None) -> np.ndarray:
         low, high = 0, 1
     elif low >= 0 and high <= 255:
         low, high = 0, 255
+    elif samples.dtype.kind == "i" and low == high:  # An opaque alpha.
+        low = 0
     values -= low
     values *= 255 / (high - low or 1)
     return values.clip(0, 255, out=values).round(out=values).astype(np.uint8)
@@ -48,7 +58,18 @@ def to_bytes(samples: np.ndarray, bits: int | None = None) -> np.ndarray:
 def from_linear(light: np.ndarray) -> np.ndarray:
     """sRGB's curve. What is brighter than 1 is white."""
     light = np.nan_to_num(light.astype(np.float32)).clip(0, 1)
-    return to_bytes(np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055))
+    return (
+        (255 * np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)).round().astype(np.uint8)
+    )
+
+
+def from_wide_gamut(pixels: np.ndarray, primaries: int) -> np.ndarray:
+    """uint8 RGB with sRGB's curve, in P3 or BT.2020. Tables take it through 16 bits of linear light."""
+    levels = np.linspace(0, 1, 256)
+    light = np.where(levels < 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+    matrix = np.array(_FROM_BT2020 if primaries == BT2020 else _FROM_P3)
+    mixed = cv2.transform(cv2.LUT(pixels, (light * 65535).round().astype(np.uint16)), matrix)
+    return from_linear(np.linspace(0, 1, 65536))[mixed]
 
 
 def _deep_grey_to_bytes(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""What Pillow lacks and FFmpeg has: DPX and OpenEXR frames, and colour spaces that are stated as in video."""
+"""What Pillow lacks and FFmpeg has: DPX and OpenEXR frames, and tone mapping."""
 
 from pathlib import Path
 from typing import cast
@@ -40,8 +40,8 @@ def read_film_frame(path: Path) -> np.ndarray:
     return _shown(frame)
 
 
-def from_video_colours(pixels: np.ndarray, primaries: int, transfer: int) -> np.ndarray:
-    """uint8 RGB in a wide or HDR colour space, given by ITU-T H.273's numbers, as a video in it is shown."""
+def from_hdr(pixels: np.ndarray, primaries: int, transfer: int) -> np.ndarray:
+    """uint8 RGB in PQ or HLG, tone mapped as a video is."""
     frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
     frame.colorspace, frame.color_primaries, frame.color_trc = RGB, primaries, transfer
     return _shown(frame)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ...errors import InputError, MamError, first_line, is_out_of_memory, require
 from ..limits import MAX_SIDE, check_size
+from ..reading.truncation import stated_size
 
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")
 
@@ -34,12 +35,27 @@ def is_heif(head: bytes) -> bool:
 def open_picture(path: Path) -> Iterator[Image.Image]:
     """Only the header is read so far."""
     formats: tuple[str, ...] = _FORMATS
-    if is_heif(head_of(path)):
+    head = head_of(path)
+    if head[8:12] == b"WEBP":  # Pillow takes the memory for these on opening.
+        check_size(str(path), *_webp_size(head))
+    if is_heif(head):
         require("pi_heif").register_heif_opener()
         formats = ("HEIF",)
+        with path.open("rb") as file:
+            if stated_size(file) > path.stat().st_size:  # libheif would leave the missing tiles blank.
+                raise InputError(f"{path} is truncated. Copy or download it again.")
     with path.open("rb") as file, decoding(path), Image.open(file, formats=formats) as image:
         check_size(str(path), *image.size)
         yield image
+
+
+def _webp_size(head: bytes) -> tuple[int, int]:
+    def bits(start: int, count: int) -> int:
+        return int.from_bytes(head, "little") >> start & (1 << count) - 1
+
+    if head[12:16] == b"VP8X":
+        return bits(192, 24) + 1, bits(216, 24) + 1
+    return (bits(168, 14) + 1, bits(182, 14) + 1) if head[12:16] == b"VP8L" else (bits(208, 14), bits(224, 14))
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from PIL import ExifTags, Image
 from ...errors import InputError
 from ...images import RAW_SUFFIXES
 from ..colour_spaces import HDR_TRANSFERS, WIDE_PRIMARIES
-from . import tiff
-from .colour import to_srgb
+from .colour import from_wide_gamut, to_srgb
 from .opening import head_of, open_picture
 
 _FILM_STARTS = (b"SDPX", b"XPDS", b"v/1\x01")  # DPX in both byte orders, and OpenEXR.
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _USUAL_DELAY = 100  # Milliseconds. Browsers show a frame for this long if it asks for 10 or less.
 
 # What undoes each EXIF orientation. Pillow's exif_transpose also rewrites the tags, and fails on odd ones.
@@ -48,8 +48,11 @@ def read_still(path: Path) -> np.ndarray:
         from .film import read_film_frame
 
         return read_film_frame(path)
-    if tiff.is_tiff(head) and tiff.needs_opencv(tags := tiff.read_tags(path)):
-        return to_srgb(tiff.read_with_opencv(path, tags))
+    if head.startswith(_TIFF_STARTS):
+        from .tiff import read_tiff
+
+        if page := read_tiff(path):
+            return _shown(page, path)
     with open_picture(path) as image:
         return _shown(image, path)
 
@@ -70,16 +73,16 @@ def facts_of(path: Path) -> Facts:
         from .film import size_of_film_frame
 
         return Facts(size_of_film_frame(path))
-    if tiff.is_tiff(head) and tiff.needs_opencv(tags := tiff.read_tags(path)):
-        return Facts(tiff.size_of(tags))
+    if head.startswith(_TIFF_STARTS):
+        from .tiff import describe_tiff
+
+        return Facts(*describe_tiff(path))
     with open_picture(path) as image:
         # To look for EXIF after a PNG's pixels, Pillow would decode them.
         exif = Image.Exif() if image.format == "PNG" and "exif" not in image.info else _exif(image)
-        is_turned = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8) and image.format != "TIFF"
+        is_turned = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         size = (image.height, image.width) if is_turned else image.size
         from_camera = ExifTags.Base.Model in exif or ExifTags.Base.ExposureTime in exif.get_ifd(ExifTags.IFD.Exif)
-        if image.format == "TIFF":
-            return Facts(size, from_camera, tiff.count_pages(image))
         return Facts(size, from_camera, getattr(image, "n_frames", 1) if image.format == "HEIF" else 1)
 
 
@@ -87,10 +90,13 @@ def _shown(image: Image.Image, path: Path) -> np.ndarray:
     image.load()  # This turns a TIFF or HEIF file upright, and takes its orientation out of the tags.
     turn = _TURNS.get(_exif(image).get(ExifTags.Base.Orientation, 1))
     pixels = to_srgb(image)
-    if stated := _video_colours(image, path):
-        from .film import from_video_colours
+    primaries, transfer = _video_colours(image, path)
+    if transfer in HDR_TRANSFERS:
+        from .film import from_hdr
 
-        pixels = from_video_colours(pixels, *stated)
+        pixels = from_hdr(pixels, primaries, transfer)
+    elif primaries in WIDE_PRIMARIES:
+        pixels = from_wide_gamut(pixels, primaries)
     return pixels if turn is None else np.array(Image.fromarray(pixels).transpose(turn))
 
 
@@ -101,14 +107,12 @@ def _exif(image: Image.Image) -> Image.Exif:
         return Image.Exif()
 
 
-def _video_colours(image: Image.Image, path: Path) -> tuple[int, int] | None:
-    """The primaries and transfer of a wide or HDR picture that states them in place of a profile."""
+def _video_colours(image: Image.Image, path: Path) -> tuple[int, int]:
+    """The primaries and transfer of a picture that states them in place of a profile, and otherwise zeros."""
     if image.format not in ("HEIF", "AVIF") or image.info.get("icc_profile"):
-        return None
+        return 0, 0
     if stated := image.info.get("nclx_profile"):
-        primaries, transfer = stated["color_primaries"], stated["transfer_characteristics"]
-    else:  # Pillow does not pass an AVIF file's on.
-        with path.open("rb") as file:
-            found = re.search(rb"colrnclx\0(.)\0(.)", file.read(2**16), re.DOTALL)
-        primaries, transfer = (found[1][0], found[2][0]) if found else (0, 0)
-    return (primaries, transfer) if primaries in WIDE_PRIMARIES or transfer in HDR_TRANSFERS else None
+        return stated["color_primaries"], stated["transfer_characteristics"]
+    with path.open("rb") as file:  # Pillow does not pass an AVIF file's on.
+        found = re.search(rb"colrnclx\0(.)\0(.)", file.read(2**16), re.DOTALL)
+    return (found[1][0], found[2][0]) if found else (0, 0)

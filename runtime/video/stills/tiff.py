@@ -1,59 +1,77 @@
-"""The TIFF files that Pillow has no mode for, such as those with floating-point colours."""
+"""TIFF files. Pillow has no mode for some, such as floating-point colours, and misreads deep separate planes."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, TiffImagePlugin
+import tifffile
+from PIL import ExifTags, Image
+from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, PREDICTOR, SAMPLEFORMAT
 
+from ...errors import InputError
 from ...images import decode
 from ..limits import check_size
 from .colour import to_bytes
 from .opening import decoding
 
-_Tag = ExifTags.Base
-_PLANES_APART = 2
+_MOST_CHANNELS = 16
+# For others, tifffile needs a further package.
+_PLAIN_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS)
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # It remarks on tags that we do not use.
 
 
-def is_tiff(head: bytes) -> bool:
-    return head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[tifffile.TiffFile, tifffile.TiffPage]]:
+    """The file and its first page, whose size is checked."""
+    with decoding(path), tifffile.TiffFile(path) as file:
+        page = file.pages.first
+        check_size(str(path), page.imagewidth, page.imagelength)
+        check_size(f"A tile of {path}", page.tilewidth, page.tilelength)
+        if page.samplesperpixel > _MOST_CHANNELS or max(page.imagedepth, page.tiledepth) > 1:
+            raise InputError(f"{path} holds a volume or many channels, and no picture. Save it as RGB.")
+        yield file, page
 
 
-def read_tags(path: Path) -> TiffImagePlugin.ImageFileDirectory_v2:
-    """Of the first page, whose size is checked."""
-    with path.open("rb") as file, decoding(path):
-        head = file.read(16)
-        tags = TiffImagePlugin.ImageFileDirectory_v2(head if head[2:3] == b"+" else head[:8])
-        file.seek(tags.next)
-        tags.load(file)
-        check_size(str(path), *size_of(tags))
-        check_size(f"A tile of {path}", tags.get(_Tag.TileWidth, 0), tags.get(_Tag.TileLength, 0))
-    return tags
+def describe_tiff(path: Path) -> tuple[tuple[int, int], bool, int]:
+    """Its upright size, whether it names a camera, and its pages without the smaller copies that some files hold."""
+    with _open(path) as (file, page):
+        size = page.imagewidth, page.imagelength
+        is_turned = page.tags.valueof(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        pages = sum(not each.subfiletype & 0b101 for each in file.pages)  # Neither a smaller copy nor a mask.
+        return (size[::-1] if is_turned else size), ExifTags.Base.Model in page.tags, pages
 
 
-def size_of(tags: TiffImagePlugin.ImageFileDirectory_v2) -> tuple[int, int]:
-    return tags[_Tag.ImageWidth], tags[_Tag.ImageLength]
+def read_tiff(path: Path) -> Image.Image | None:
+    """In 8 bits, with its profile and orientation. None for palettes, inks and compressions that are left to Pillow."""
+    with _open(path) as (_, page):
+        is_apart = page.planarconfig == PLANARCONFIG.SEPARATE and page.samplesperpixel > 1
+        is_plain = page.compression in _PLAIN_COMPRESSIONS and page.predictor in (PREDICTOR.NONE, PREDICTOR.HORIZONTAL)
+        is_whole_bytes = page.bitspersample in (8, 16, 32, 64)
+        is_grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+        if is_plain and is_whole_bytes and (is_grey or page.photometric == PHOTOMETRIC.RGB):
+            image = _from_samples(np.moveaxis(page.asarray(), 0, 2) if is_apart else page.asarray(), page, is_grey)
+            image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof(ExifTags.Base.Orientation, 1))
+        elif page.sampleformat != SAMPLEFORMAT.UINT and not is_apart:
+            samples = np.atleast_3d(decode(path, cv2.IMREAD_UNCHANGED))  # Upright already.
+            image = _from_samples(samples if is_grey else samples[..., [2, 1, 0, 3][: samples.shape[2]]], page, is_grey)
+        elif is_apart and page.bitspersample != 8 and page.compression == COMPRESSION.NONE:
+            raise InputError(f"{path} is a kind of TIFF file that cannot be read. Save it as RGB.")
+        else:
+            return None
+        image.info["icc_profile"] = page.tags.valueof(ExifTags.Base.InterColorProfile)
+        return image
 
 
-def needs_opencv(tags: TiffImagePlugin.ImageFileDirectory_v2) -> bool:
-    bits, samples = np.max(tags.get(_Tag.BitsPerSample, 1)), tags.get(_Tag.SamplesPerPixel, 1)
-    is_unsigned = np.max(tags.get(_Tag.SampleFormat, 1)) == 1
-    is_plain = bits <= 16 and is_unsigned and (samples != 2 or bits == 8)
-    return bool(bits > 32 or (samples > 1 and not is_plain)) and tags.get(_Tag.PlanarConfiguration) != _PLANES_APART
-
-
-def read_with_opencv(path: Path, tags: TiffImagePlugin.ImageFileDirectory_v2) -> Image.Image:
-    """Upright, with its colour profile."""
-    samples = to_bytes(decode(path, cv2.IMREAD_UNCHANGED))
-    image = Image.fromarray(samples if samples.ndim == 2 else samples[..., [2, 1, 0, 3][: samples.shape[2]]])
-    image.info["icc_profile"] = tags.get(_Tag.InterColorProfile)
-    return image
-
-
-def count_pages(image: Image.Image) -> int:
-    """Without the smaller copies of a page that some files hold. This leaves `image` at its last page."""
-    pages = 0
-    for index in range(getattr(image, "n_frames", 1)):
-        image.seek(index)
-        pages += not image.getexif().get(_Tag.NewSubfileType, 0) & 0b101  # A smaller copy, or a mask.
-    return pages
+def _from_samples(samples: np.ndarray, page: tifffile.TiffPage, is_grey: bool) -> Image.Image:
+    samples, colours = np.atleast_3d(samples), 1 if is_grey else 3
+    pixels = to_bytes(samples[..., :colours])
+    if page.photometric == PHOTOMETRIC.MINISWHITE:
+        pixels = 255 - pixels
+    # With associated alpha, what is transparent is black already.
+    if page.extrasamples[:1] == (tifffile.EXTRASAMPLE.UNASSALPHA,) and samples.shape[2] > colours:
+        pixels = np.dstack([pixels, to_bytes(samples[..., colours])])
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -51,6 +51,11 @@ def without_delay(codec: Codec) -> Codec:
     return replace(codec, options=codec.options | NO_DELAY.get(codec.name, {}))
 
 
+def without_reordering(codec: Codec) -> Codec:
+    """With B-frames at uneven steps, an MP4 track's durations do not add up to its length."""
+    return replace(codec, options=codec.options | {"bf": "0"})
+
+
 def muxer_options(container: str, live: bool) -> dict[str, str]:
     """A recording is written in pieces of a second, each of which plays without an index at the end."""
     # A silent audio track holds the video back for half a second at most.

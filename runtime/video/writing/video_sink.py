@@ -16,7 +16,7 @@ from ..reading.sound import Sound
 from ..reading.source import Header
 from ..settings import Settings
 from .audio import add_track
-from .codecs import choose_codec, muxer_options, without_delay
+from .codecs import choose_codec, muxer_options, without_delay, without_reordering
 from .render import Renderer
 from .sinks import RegularFlush, Sink
 from .webm_aspect import PLACEHOLDER, has_placeholder, set_pixel_aspect
@@ -33,6 +33,7 @@ class VideoSink(Sink):
         self._name, self._size = header.name, (first.frame.width, first.frame.height)
         codec = choose_codec(kind, settings.mode, *self._size, gpu)
         codec = without_delay(codec) if header.live else codec
+        codec = without_reordering(codec) if header.has_pauses else codec
         matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
         self._render = Renderer(settings, codec.layout, matrix)
         self._origin, self._live = header.origin, header.live

@@ -1,0 +1,133 @@
+"""Photos are not a video's frames, no frame sees across a cut, and nothing in a folder is passed over in silence."""
+
+import hashlib
+from dataclasses import asdict
+
+import cv2
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from runtime import Engine
+from runtime.cli import main
+from runtime.spec import Spec
+from runtime.video.batch import process_all
+from runtime.video.job import process
+from runtime.video.settings import Settings
+
+from .fake_gpu import on_cpu
+from .helpers import ball, invoke, write_image
+from .test_batch import outputs, write_record
+from .test_scene_cuts import LITE, SIZE, shot
+from .videos import balls, read_pngs, read_video, write_video
+
+CLIP, STREAM = Spec(SIZE, 2, motion=True), Spec(SIZE, motion=True, state_size=SIZE * SIZE)
+
+
+def write_photos(folder, names=("1.png", "2.png", "3.png")):
+    for number, name in enumerate(names):
+        write_image(folder / name, shot(number, 1)[0])
+    return folder
+
+
+def maps_of(source, output, engine, mode="mask", **settings):
+    process(source, output, engine, Settings(mode, "png", **settings))
+    return read_pngs(output)
+
+
+@pytest.mark.parametrize("mode", ["mask", "motion"])
+@pytest.mark.parametrize("spec", [CLIP, STREAM, LITE], ids=["clip", "stream", "lite"])
+def test_a_video_gets_the_maps_of_its_shots_alone(tmp_path, spec, mode):
+    shots = [shot(number, length) for number, length in enumerate([3, 1, 6, 2])]
+    video = write_video(tmp_path / "a.mkv", list(np.concatenate(shots)), "ffv1", "bgr0")
+    with on_cpu(spec) as engine:
+        stream = engine.stream if mode == "mask" else engine.stream_motion
+        alone = cv2.convertScaleAbs(np.array([found for frames in shots for found in stream(frames)]), alpha=255)
+        np.testing.assert_array_equal(maps_of(video, tmp_path / "out", engine, mode), alone)
+        if spec is STREAM or (spec, mode) == (CLIP, "motion"):  # The engine itself does see across them.
+            assert np.abs(255 * np.array(list(stream(np.concatenate(shots)))) - alone).max() > 2
+
+
+@pytest.mark.parametrize("sign", ["names", "camera"])
+def test_photos_that_look_alike_each_get_the_mask_that_they_get_alone(tmp_path, sign):
+    frames, exif = shot(0, 12)[::4], Image.Exif()
+    if sign == "camera":
+        exif[ExifTags.Base.Model] = "Phone"
+    (roll := tmp_path / "roll").mkdir()
+    for name, frame in zip("abc" if sign == "names" else "123", frames, strict=True):
+        Image.fromarray(frame).save(roll / f"{name}.png", exif=exif)
+    with on_cpu(STREAM) as engine:
+        alone = np.array([next(engine.stream([frame])) for frame in frames])
+        assert np.abs(maps_of(roll, tmp_path / "photos", engine) - 255 * alone).max() <= 0.51
+        together = np.array(list(engine.stream(frames)))
+        assert np.abs(maps_of(roll, tmp_path / "frames", engine, fps=5) - 255 * together).max() <= 0.51
+    assert np.abs(together - alone).max() > 2 / 255
+
+
+def test_photos_give_a_picture_each_and_frames_a_video(toy, tmp_path):
+    root, out = tmp_path / "in", tmp_path / "out"
+    write_photos(root / "unrelated")
+    write_photos(root / "single", ["1.jpg"])
+    for t in range(2):
+        write_image(root / "frames" / f"{t}.png", ball(t)[0])
+        write_image(root / "sizes" / f"{t}.png", ball(width=96 + t)[0])
+    write_image(root / "frames" / "@eaDir" / "0.png" / "SYNOPHOTO_THUMB_M.jpg", ball()[0])
+    write_image(root / "#recycle" / "1.jpg", ball()[0])
+    first, second = map(Image.fromarray, balls(2))
+    first.save(root / "moving.png", save_all=True, append_images=[second])
+    first.save(root / "beside.avif")
+    assert {outcome.status for outcome in process_all([root], out, toy)} == {"done"}
+    photos = ["beside", "single/1", "sizes/0", "sizes/1", "unrelated/1", "unrelated/2", "unrelated/3"]
+    assert set(outputs(out)) == {"frames.mp4", "moving.mp4", *(f"{name}.png" for name in photos)}
+    assert cv2.imread(str(out / "sizes/1.png")).shape == (64, 97, 3)
+    assert len(read_video(out / "moving.mp4")) == 2
+    assert {outcome.status for outcome in process_all([root], out, toy)} == {"skipped"}
+
+
+@pytest.mark.parametrize("settings", [Settings(fps=2), Settings(format="mp4")])
+def test_photos_of_one_size_become_a_video_when_that_is_asked_for(toy, tmp_path, settings):
+    (outcome,) = process_all([write_photos(tmp_path / "roll")], tmp_path / "out", toy, settings)
+    assert (outcome.task.output.name, outcome.frames) == ("roll.mp4", 3)
+
+
+def test_a_bad_photo_fails_alone_and_none_is_written_among_the_inputs(toy, tmp_path):
+    roll = write_photos(tmp_path / "roll", ["a.jpg", "b.jpg"])
+    (roll / "c.jpg").write_bytes(b"junk")
+    assert [outcome.status for outcome in process_all([roll], tmp_path / "out", toy)] == ["done", "done", "failed"]
+    assert {outcome.status for outcome in process_all([roll], tmp_path, toy)} == {"failed"}
+    assert len(list(roll.iterdir())) == 3
+
+
+def test_a_photo_leaves_its_name_to_the_video_beside_it(toy, tmp_path):
+    root = write_photos(tmp_path / "in", ["a.jpg"])
+    write_video(root / "a.mov", balls(2))
+    video, photo = process_all([root], tmp_path / "out", toy, Settings("boxes"))
+    assert (video.task.output.name, video.frames, photo.frames) == ("a.jsonl", 2, 1)
+
+
+def test_photos_that_the_first_release_made_a_video_of_are_done(toy, tmp_path):
+    def stamp(*files):
+        return [len(files), sum(f.stat().st_size for f in files), max(f.stat().st_mtime_ns for f in files)]
+
+    roll, output = write_photos(tmp_path / "roll"), tmp_path / "out" / "roll.mp4"
+    output.parent.mkdir()
+    output.write_bytes(b"made by 0.1.0")
+    chosen = asdict(Settings(format="mp4")) | {"hardware": None, "background_file": None}
+    made_from = {"engine": hashlib.sha256(toy.read_bytes()).hexdigest(), "settings": chosen}
+    write_record(output, {"format": 1, **made_from, "input": stamp(*roll.iterdir()), "output": stamp(output)})
+    assert [outcome.status for outcome in process_all([roll], output.parent, toy)] == ["skipped"]
+
+
+def test_media_that_is_not_done_is_named_with_the_summary(toy, tmp_path, caplog):
+    root = write_photos(tmp_path / "in", ["a.jpg"])
+    for name in ("b.CR3", "c.jxl", "notes.txt"):
+        (root / name).write_text("x")
+    (root / "download").write_bytes((root / "a.jpg").read_bytes())
+    for _ in range(2):
+        result = invoke(main, root, "--engine", toy, "-o", f"{tmp_path}/out/")
+        assert result.exit_code == 0
+        assert f"Passed over in {root}: b.CR3, c.jxl, download." in result.stderr.splitlines()[-2]
+    write_video(root / "d.mp4", balls(1))
+    with Engine(toy) as engine:
+        process(root, tmp_path / "a.mp4", engine)
+    assert "d.mp4, b.CR3" in caplog.messages[-1]

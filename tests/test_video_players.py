@@ -1,0 +1,191 @@
+"""Time, sound, damage, alpha and backgrounds come out as a player has them."""
+
+import json
+
+import av
+import numpy as np
+import pytest
+
+from runtime import Engine, InputError
+from runtime.cli import main
+from runtime.video.job import process
+from runtime.video.reading import decoding
+from runtime.video.reading.source import Source
+from runtime.video.settings import Settings
+
+from .helpers import ball, invoke, noise
+from .videos import balls, ffmpeg, needs_ffmpeg, read_pngs, sound, synthetic, write_video
+
+H264 = ("-c:v", "libx264", "-preset", "veryfast")
+
+
+@pytest.fixture(scope="module")
+def engine(toy):
+    with Engine(toy, "cpu", threads=1) as engine:
+        yield engine
+
+
+def times_of(path):
+    """Each frame's time, and the whole file's length."""
+    with av.open(str(path)) as container:
+        return [frame.time for frame in container.decode(video=0)], container.duration / av.time_base
+
+
+def read(path):
+    with Source(str(path)) as source:
+        return list(source.pictures()), source.damaged_frames()
+
+
+def damage(path, number, change):
+    with av.open(str(path)) as container:
+        packet = [bytes(packet) for packet in container.demux(video=0)][number]
+    path.write_bytes(path.read_bytes().replace(packet, change(packet)))
+    return path
+
+
+def without_header(packet):
+    return b"\xff" * 8 + packet[8:]
+
+
+def with_a_hole(packet):
+    return packet[: len(packet) // 2].ljust(len(packet) - 20, b"\0") + packet[-20:]
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(("name", "clock"), [("a.ts", 36000), ("a.ts", 95442), ("a.mkv", 500)])
+def test_time_starts_at_zero(engine, tmp_path, name, clock):
+    source = synthetic(tmp_path / name, *H264, "-c:a", "aac", "-output_ts_offset", clock, seconds=1)
+    process(source, tmp_path / "out.mp4", engine)
+    times, length = times_of(tmp_path / "out.mp4")
+    assert times == pytest.approx(0.021 + np.arange(10) / 10, abs=0.002)  # The sound's lead-in comes first.
+    assert length == pytest.approx(1.02, abs=0.02)
+    process(source, tmp_path / "out.jsonl", engine, Settings("boxes"))
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["time"] for line in lines] == pytest.approx(times, abs=1e-3)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4", "mpeg2video"])
+def test_b_frames_in_avi_keep_even_steps(engine, tmp_path, codec):
+    source = synthetic(tmp_path / "a.avi", "-c:v", codec, "-bf", 2, seconds=1, tone=None)
+    process(source, tmp_path / "out.mp4", engine)
+    assert times_of(tmp_path / "out.mp4") == (pytest.approx(np.arange(10) / 10), pytest.approx(1))
+
+
+@pytest.mark.parametrize("kind", ["mp4", "webm"])
+@pytest.mark.parametrize("last_duration", [40, 2000])
+def test_a_screen_recording_with_pauses_lasts_as_long(engine, tmp_path, kind, last_duration):
+    pts = [0, 40, 80, 120, 1600, 2800, 2840, 2880, 2920]
+    master = write_video(tmp_path / "a.mkv", balls(), pts=pts)
+    with av.open(str(master)) as old, av.open(str(tmp_path / "a.mp4"), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for packet, dts in zip(old.demux(), [-80, -40, *pts[:-2]], strict=False):
+            packet.stream, packet.dts = stream, dts
+            packet.duration = last_duration if packet.pts == pts[-1] else 40
+            new.mux(packet)
+    process(tmp_path / "a.mp4", output := tmp_path / f"out.{kind}", engine)
+    times, length = times_of(tmp_path / "a.mp4")
+    assert times_of(output) == (pytest.approx(times), pytest.approx(length, abs=0.002))
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("codec", ["aac", "mp2", "ac3"])
+def test_joined_broadcasts_whose_sound_changes_keep_all_of_it(engine, tmp_path, caplog, codec):
+    forms = [(1, 48000), (2 if codec == "mp2" else 6, 32000)]
+    parts = [
+        synthetic(tmp_path / "part.ts", *H264, "-c:a", codec, "-ac", channels, "-ar", rate).read_bytes()
+        for channels, rate in forms
+    ]
+    (tmp_path / "a.ts").write_bytes(b"".join(parts))
+    process(tmp_path / "a.ts", output := tmp_path / "out.mp4", engine)
+    with av.open(str(output)) as container:
+        assert container.streams.audio[0].channels == forms[1][0]
+    samples = sound(output)
+    assert len(samples) / 48000 == pytest.approx(times_of(output)[0][-1] + 0.1, abs=0.1)
+    for start in (9600, 144000):  # The tone keeps its pitch in both parts.
+        assert np.abs(np.fft.rfft(samples[start : start + 24000])).argmax() * 2 == 440
+    assert not [message for message in caplog.messages if "Audio" in message]
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("name", "options", "word"),
+    [
+        ("a.ts", "-c:a aac -mpegts_flags latm", ""),
+        ("a.mkv", "-c:a libmp3lame -ar 8000", ""),
+        ("a.mkv", "-c:a pcm_s16le -ac 4", "mixed down from 4 channels to 2"),
+    ],
+)
+def test_sound_that_cannot_be_copied_is_encoded(engine, tmp_path, caplog, name, options, word):
+    process(synthetic(tmp_path / name, *H264, *options.split(), seconds=1), tmp_path / "out.mp4", engine)
+    assert (np.abs(sound(tmp_path / "out.mp4")) > 100).sum() == pytest.approx(48000, rel=0.1)
+    assert word in caplog.text if word else not caplog.text
+
+
+@needs_ffmpeg
+def test_a_track_without_a_decoder_is_left_out_with_a_word(engine, tmp_path, caplog):
+    tracks = ["-map", 0, "-map", 1, "-map", 1, "-c:a:0", "aac", "-c:a:1", "pcm_mulaw"]
+    source = synthetic(tmp_path / "a.mov", *H264, *tracks, seconds=1)
+    source.write_bytes(source.read_bytes().replace(b"ulaw", b"apac"))
+    process(source, tmp_path / "out.mp4", engine)
+    with av.open(str(tmp_path / "out.mp4")) as container:
+        assert [stream.codec_context.name for stream in container.streams.audio] == ["aac"]
+    assert "Audio track 2" in caplog.text
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("number", [0, 4, 9, 11])
+def test_a_frame_that_cannot_be_decoded_is_stood_in_for_and_costs_no_other(tmp_path, monkeypatch, number, threads):
+    def with_threads(stream):
+        stream.codec_context.thread_count = threads
+        return stream.codec_context
+
+    monkeypatch.setattr(decoding, "_context_for", with_threads)
+    path = write_video(tmp_path / "a.mp4", balls(12), options={"g": "1", "crf": "8"})
+    whole, _ = read(path)
+    pictures, damaged = read(damage(path, number, without_header))
+    assert ([picture.pts for picture in pictures], damaged) == ([picture.pts for picture in whole], 1)
+    whole[number] = whole[abs(number - 1)]
+    np.testing.assert_array_equal(*([each.for_network(32) for each in some] for some in (pictures, whole)))
+
+
+@pytest.mark.parametrize(("codec", "pix_fmt"), [("mpeg4", "yuv420p"), ("mjpeg", "yuvj420p")])
+def test_concealed_frames_are_counted_in_the_summary(toy, tmp_path, codec, pix_fmt):
+    path = write_video(tmp_path / "a.mkv", list(noise(5, 64, 96)), codec, pix_fmt, options={"g": "1"})
+    result = invoke(main, damage(path, 2, with_a_hole), "--engine", toy, "-o", f"{tmp_path}/out/")
+    assert (result.exit_code, len(times_of(tmp_path / "out" / "a.mp4")[0])) == (0, 5)
+    assert "a.mkv has 1 damaged frame" in result.stderr
+    assert result.stderr.endswith("0 failed. Damaged frames: 1, in 1 of those done\n")
+
+
+@needs_ffmpeg
+def test_a_dv_file_that_ends_within_a_frame_is_refused(tmp_path):
+    path = synthetic(tmp_path / "a.dv", "-s", "720x576", "-r", 25, "-frames:v", 3, tone=None)
+    content = path.read_bytes()
+    assert len(read(path)[0]) == 3
+    for cut in (content[:-80], content[:200000], content[:-5000].ljust(len(content), b"\0")):
+        path.write_bytes(cut)
+        with pytest.raises(InputError, match=r"within a frame|truncated"):
+            read(path)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_what_a_webms_alpha_hides_is_black(tmp_path, codec):
+    frame = np.full((64, 64, 4), (30, 200, 30, 255), np.uint8)
+    frame[:, 32:, 3] = 0
+    master = write_video(tmp_path / "a.mkv", [frame] * 2, "ffv1", "bgra")
+    ffmpeg("-i", master, "-c:v", codec, "-pix_fmt", "yuva420p", "-auto-alt-ref", 0, tmp_path / "a.webm")
+    shown = np.array([picture.for_network(64) for picture in read(tmp_path / "a.webm")[0]], int)
+    assert len(shown) == 2
+    assert np.abs(shown[:, :, :30] - (30, 200, 30)).max() < 6
+    assert shown[:, :, 34:].max() < 3
+
+
+def test_a_background_video_plays_by_the_clock_and_loops(engine, tmp_path):
+    greys = [np.full((16, 16, 3), level, np.uint8) for level in (0, 100, 200)]
+    background = write_video(tmp_path / "back.mkv", greys, "ffv1", "bgr0")
+    pts = [1000 + time for time in (0, 20, 40, 80, 120, 170, 1280)]
+    source = write_video(tmp_path / "a.mkv", [ball()[0]] * len(pts), pts=pts)
+    process(source, tmp_path / "out", engine, Settings("replace", "png", str(background)))
+    assert read_pngs(tmp_path / "out")[:, -1, -1, 0].tolist() == [0, 0, 100, 200, 0, 100, 200]
