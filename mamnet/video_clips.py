@@ -13,6 +13,8 @@ from av.format import Flags
 from runtime.clips import CLIP_FRAMES
 from runtime.video.picture import Picture
 from runtime.video.reading.containers import has_flag, open_container, reading, video_stream
+from runtime.video.reading.decoding import DECODING_TIMES_ONLY
+from runtime.video.reading.pictures import is_picture_file
 from runtime.video.reading.source import Source
 
 SEEK_FRAMES = 100  # A seek is worth it if it saves decoding more frames than this.
@@ -34,11 +36,15 @@ class Index:
 
 def read_index(path: Path) -> Index:
     """From the packets, without decoding. A header may state no length, or that of a longer audio track."""
+    if is_picture_file(path):  # An animation that FFmpeg cannot read, or a photo.
+        return Index(sum(1 for _ in _pictures(path, 0)), [], [])
     with open_container(str(path)) as container, reading(str(path)):
         stream = video_stream(container, str(path))
         unit, origin = float(stream.time_base or 0), (container.start_time or 0) / av.time_base
         is_broadcast = has_flag(container, Flags.ts_discont)
-        packets = [(p.pts, p.is_keyframe) for p in container.demux(stream) if p.size and not p.is_discard]
+        by_dts = container.format.name in DECODING_TIMES_ONLY
+        shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        packets = [(packet.dts if by_dts else packet.pts, packet.is_keyframe) for packet in shown]
     times = [pts * unit - origin for pts, _ in packets if pts is not None]
     leaps = is_broadcast and any(abs(after - before) > _LEAP_SECONDS for before, after in pairwise(times))
     key_times = [time for time, (_, is_key) in zip(times, packets, strict=False) if is_key]

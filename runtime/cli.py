@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,10 @@ class _Warnings(logging.Handler):
 def _warnings_shown(log: logging.Logger) -> Iterator[None]:
     log.addHandler(handler := _Warnings())
     try:
-        yield
+        with warnings.catch_warnings():
+            # Pillow warns of tags that we do not use, and of sizes that we refuse anyway.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
     finally:
         log.removeHandler(handler)
 

@@ -11,6 +11,7 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageOps
 
+from mamnet.video_clips import decode_clips
 from runtime import InputError
 from runtime.images import list_images, read_image
 from runtime.video.picture import RGB, convert
@@ -151,6 +152,8 @@ def test_an_animation_keeps_its_frames_and_their_times(tmp_path, suffix):
     assert [picture.seconds for picture in pictures] == pytest.approx([0, 0.04, 0.24])
     assert float(pictures[-1].duration * pictures[-1].time_base) == pytest.approx(0.08)
     assert [picture.for_network(8)[0, 0, 0] for picture in pictures] == pytest.approx([0, 80, 160], abs=4)
+    (clip,) = decode_clips(path, 1, 8)  # As calibration reads it.
+    assert clip[:, 0, 0, 0] == pytest.approx([0, 80, 160, 160], abs=4)
 
 
 def test_further_pages_are_mentioned(tmp_path):

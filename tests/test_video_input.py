@@ -159,6 +159,7 @@ def test_an_audio_file_is_refused(tmp_path):
         seen(tmp_path / "a.wav")
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("shape", [(16, 8200), (12000, 12000)])
 def test_frames_past_the_limit_are_refused(tmp_path, shape):
     write_image(tmp_path / "a.png", np.zeros(shape, np.uint8))

@@ -72,6 +72,12 @@ def test_b_frames_in_avi_keep_even_steps(engine, tmp_path, codec):
     assert times_of(tmp_path / "out.mp4") == (pytest.approx(np.arange(10) / 10), pytest.approx(1))
 
 
+@needs_ffmpeg
+def test_b_frames_that_were_copied_out_of_an_avi_keep_even_steps(tmp_path):
+    ffmpeg("-i", synthetic(tmp_path / "a.avi", *H264, tone=None), "-c", "copy", tmp_path / "a.mp4")
+    assert [picture.seconds for picture in read(tmp_path / "a.mp4")[0]] == pytest.approx(np.arange(20) / 10)
+
+
 @pytest.mark.parametrize("kind", ["mp4", "webm"])
 @pytest.mark.parametrize("last_duration", [40, 2000])
 def test_a_screen_recording_with_pauses_lasts_as_long(engine, tmp_path, kind, last_duration):
@@ -89,22 +95,30 @@ def test_a_screen_recording_with_pauses_lasts_as_long(engine, tmp_path, kind, la
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("codec", ["aac", "mp2", "ac3"])
-def test_joined_broadcasts_whose_sound_changes_keep_all_of_it(engine, tmp_path, caplog, codec):
-    forms = [(1, 48000), (2 if codec == "mp2" else 6, 32000)]
+@pytest.mark.parametrize(
+    "forms",
+    [
+        [("aac", 1, 48000), ("aac", 6, 32000)],
+        [("mp2", 1, 48000), ("mp2", 2, 32000)],
+        [("ac3", 2, 48000), ("ac3", 6, 48000)],
+        [("aac", 1, 48000), ("mp2", 1, 48000)],
+        [("aac", 1, 48000), ("ac3", 1, 48000)],
+    ],
+)
+def test_joined_broadcasts_whose_sound_changes_keep_all_of_it(engine, tmp_path, caplog, forms):
     parts = [
         synthetic(tmp_path / "part.ts", *H264, "-c:a", codec, "-ac", channels, "-ar", rate).read_bytes()
-        for channels, rate in forms
+        for codec, channels, rate in forms
     ]
     (tmp_path / "a.ts").write_bytes(b"".join(parts))
     process(tmp_path / "a.ts", output := tmp_path / "out.mp4", engine)
     with av.open(str(output)) as container:
-        assert container.streams.audio[0].channels == forms[1][0]
+        assert container.streams.audio[0].channels == forms[1][1]
     samples = sound(output)
     assert len(samples) / 48000 == pytest.approx(times_of(output)[0][-1] + 0.1, abs=0.1)
     for start in (9600, 144000):  # The tone keeps its pitch in both parts.
         assert np.abs(np.fft.rfft(samples[start : start + 24000])).argmax() * 2 == 440
-    assert not [message for message in caplog.messages if "Audio" in message]
+    assert not caplog.messages
 
 
 @needs_ffmpeg

@@ -14,7 +14,7 @@ from av.format import Flags
 from .containers import SIZE_LIMIT, has_flag
 
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out the alpha that WebM stores apart.
-_DECODING_TIMES_ONLY = ("avi", "asf")  # These do not say when a frame is shown.
+DECODING_TIMES_ONLY = ("avi", "asf")  # These do not say when a frame is shown.
 _QUIET_DECODERS = ("hevc", "mjpeg")  # They report damage only if told to fail on it.
 _NOT_DAMAGE = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)  # The middle two: a frame past the size limit.
 _DV_BLOCK = 80  # Bytes.
@@ -60,21 +60,24 @@ class Decoder:
         self._context.thread_type = "SLICE" if live else "AUTO"  # Frame threads add delay.
         if self._context.name in _QUIET_DECODERS and not live:
             self._context.options = {**self._context.options, "err_detect": "explode"}
-        self._needs_times = stream.container.format.name in _DECODING_TIMES_ONLY
+        self._needs_times = stream.container.format.name in DECODING_TIMES_ONLY
+        # H.264 that was copied out of an AVI file keeps its times in the order of decoding, which never step back.
+        is_mp4_or_matroska = stream.container.format.name.startswith(("mov", "matroska"))
+        self._may_have_false_times = is_mp4_or_matroska and self._context.name == "h264" and not live
         # A recording of a broadcast or a stream begins anywhere, and what comes before its first key frame is no loss.
         self._has_begun = not (live or has_flag(stream.container, Flags.ts_discont))
         self._first_time: int | None = None
         self._awaited: list[int] = []  # In order, the times of the packets that have given no frame yet.
-        self._cut_short: set[int | None] = set()  # The times of the packets that lack a part.
+        self._flagged: deque[bool] = deque([False, False], 2)  # Whether the latest packets are said to lack a part.
         self._recent = _RecentPackets()
         self._last: Decoded | None = None
         self._last_packet: av.Packet | None = None
-        self._failures = self._concealed = 0
+        self._failures = self._concealed = self._incomplete = 0
 
     @property
     def damaged(self) -> int:
-        """How many frames so far. A failure may also leave a concealed frame, so the two are not added."""
-        return max(self._concealed, self._failures)
+        """How many frames so far. One frame may be noticed in each of these ways, so they are not added."""
+        return max(self._concealed, self._failures, self._incomplete)
 
     @property
     def ends_in_zeros(self) -> bool:
@@ -101,9 +104,14 @@ class Decoder:
     def _note(self, packet: av.Packet) -> None:
         if self._needs_times:
             packet.pts = packet.dts
+        if self._last_packet and (packet.pts or 0) <= (self._last_packet.pts or 0):
+            self._may_have_false_times = False
         self._last_packet = packet
-        if packet.is_corrupt or self._is_unfinished_dv(packet):
-            self._cut_short.add(packet.pts)
+        # Where two recordings are joined, FFmpeg flags the end of the first, though nothing is missing.
+        if packet.is_keyframe:
+            self._flagged.extend([False, False])
+        self._incomplete += self._flagged[0] or self._is_unfinished_dv(packet)
+        self._flagged.append(packet.is_corrupt)
         self._has_begun |= packet.is_keyframe
         if self._has_begun and self._first_time is None:
             self._first_time = packet.pts
@@ -136,14 +144,15 @@ class Decoder:
 
     def _show(self, frame: av.VideoFrame) -> Iterator[Decoded]:
         self._recent.without_frame.discard(frame.pts)
-        self._concealed += frame.is_corrupt or frame.pts in self._cut_short
-        self._cut_short.discard(frame.pts)
+        self._concealed += frame.is_corrupt
         pts, awaited = frame.pts, self._awaited
         if self._needs_times and awaited:
             # Frames leave the decoder in the order in which they are shown, so each takes the earliest time left.
             # A frame's dts is that of the packet that pushed it out, which tells how many packets gave none.
             pushed_by = 0 if frame.dts is None else bisect_left(awaited, frame.dts)
             pts = awaited[min(max(pushed_by - self._context.reorder_depth, 0), len(awaited) - 1)]
+        elif self._may_have_false_times and self._context.reorder_depth and self._last and not self._failures:
+            pts = awaited[0] if awaited else pts
         if pts is not None:
             passed = bisect_left(awaited, pts)
             yield from self._stand_ins(awaited[:passed], self._last.frame if self._last else frame, pts)

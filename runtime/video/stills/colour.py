@@ -68,7 +68,7 @@ def from_wide_gamut(pixels: np.ndarray, primaries: int) -> np.ndarray:
     levels = np.linspace(0, 1, 256)
     light = np.where(levels < 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
     matrix = np.array(_FROM_BT2020 if primaries == BT2020 else _FROM_P3)
-    mixed = cv2.transform(cv2.LUT(pixels, (light * 65535).round().astype(np.uint16)), matrix)
+    mixed: np.ndarray = cv2.transform(cv2.LUT(pixels, (light * 65535).round().astype(np.uint16)), matrix)
     return from_linear(np.linspace(0, 1, 65536))[mixed]
 
 

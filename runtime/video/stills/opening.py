@@ -1,6 +1,5 @@
 """Opening a picture file with Pillow, within the limit on size, and turning Pillow's errors into ours."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +14,6 @@ HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")
 
 # Pillow picks a format by a file's content, and would hand some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "AVIF", "GIF", "JPEG2000", "PSD", "QOI", "SGI", "PCX", "TGA")
-
-# Our own limit is lower, and is an error.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-# These are about tags that we do not use. Damage to the pixels is an error.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 
 def head_of(path: Path) -> bytes:

@@ -18,6 +18,7 @@ from .colour import to_bytes
 from .opening import decoding
 
 _MOST_CHANNELS = 16
+_COPY_OR_MASK = 0b101  # Bits of a page's kind.
 # For others, tifffile needs a further package.
 _PLAIN_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS)
 
@@ -41,7 +42,7 @@ def describe_tiff(path: Path) -> tuple[tuple[int, int], bool, int]:
     with _open(path) as (file, page):
         size = page.imagewidth, page.imagelength
         is_turned = page.tags.valueof(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        pages = sum(not each.subfiletype & 0b101 for each in file.pages)  # Neither a smaller copy nor a mask.
+        pages = sum(not each.keyframe.subfiletype & _COPY_OR_MASK for each in file.pages if each.keyframe)
         return (size[::-1] if is_turned else size), ExifTags.Base.Model in page.tags, pages
 
 

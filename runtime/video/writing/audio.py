@@ -9,7 +9,7 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from ..reading.sound_forms import Form
+from ..reading.sound_forms import SoundDecoder
 from ..reading.source import Header
 
 SAMPLE_RATE = 48000
@@ -49,8 +49,8 @@ class Track:
 def add_track(container: OutputContainer, source: av.AudioStream, header: Header) -> Track:
     if source.codec_context is None:
         return Track()
-    decoder = source.codec_context
-    stated = Form(decoder.channels, decoder.sample_rate)
+    decoder = SoundDecoder(source)
+    stated = decoder.stated
     forms = {stated} | (header.sound_forms or {}).get(source.index, set())
     # A copied track states one form, in the output's header. A recording's sound may change its form at any time.
     is_steady = header.sound_forms is not None and forms == {stated} and all(stated)
@@ -116,9 +116,7 @@ class _Copied(_Written):
 class _Encoded(_Written):
     """Sound of any rate and layout, which may change midway, becomes one unbroken track."""
 
-    def __init__(
-        self, container: OutputContainer, decoder: av.AudioCodecContext, channels: int, header: Header
-    ) -> None:
+    def __init__(self, container: OutputContainer, decoder: SoundDecoder, channels: int, header: Header) -> None:
         stream: Any = container.add_stream("libopus" if container.format.name == "webm" else "aac", SAMPLE_RATE)
         stream.layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(channels, "stereo")
         stream.bit_rate = 96000 * stream.channels
