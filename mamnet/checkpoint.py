@@ -75,10 +75,12 @@ def from_state(state: State, source: str) -> Network:
     """The network that `state` describes. `source` names it in errors."""
     with torch.device("meta"):
         network = _empty_network(state, source)
-    network.non_commercial = bool(getattr(state, "_metadata", {}).get(_NOTES, {}).get("non_commercial"))
+    notes = getattr(state, "_metadata", {}).get(_NOTES, {})
     wanted = {_stored_key(network, key): (key, value) for key, value in network.state_dict().items()}
     # BatchNorm's step counter affects no output, and some converters drop it.
     state = {key: torch.tensor(0) for key in wanted if key.endswith("num_batches_tracked")} | state
+    # A loose number at the top, such as the best score so far, is not the network's.
+    state = {key: value for key, value in state.items() if key in wanted or value.ndim or "." in key}
     faults = {
         "missing": [key for key in wanted if key not in state],
         "unexpected": [key for key in state if key not in wanted],
@@ -96,4 +98,5 @@ def from_state(state: State, source: str) -> Network:
             )
     tensors = {ours: state[theirs].to(like.dtype, copy=True) for theirs, (ours, like) in wanted.items()}
     network.load_state_dict(tensors, assign=True)
+    network.non_commercial |= bool(notes.get("non_commercial"))
     return network.eval()

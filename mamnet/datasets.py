@@ -31,13 +31,13 @@ class Video:
         return [index for index, label in enumerate(self.labels) if label]
 
 
-def find_videos(root: Path, split: str) -> list[Video]:
+def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]:
     """The data set under `root`. `split` picks a list or a folder of that name, in the layouts that have them."""
     if not root.is_dir():
         raise InputError(f"There is no folder at {root}. Check the path.")
     root = _part(root, split) if _is_split_in_folders(root) else root
-    if (root / "JPEGImages").is_dir():
-        videos = _davis(root, split)
+    if (root / "JPEGImages").is_dir() and not (root / "GT_object_level").is_dir():
+        videos = _davis(root, split, need_labels)
     elif pair := _pair(root) or _pair_by_content(root):
         videos = _trees(root, *pair, split)
     else:
@@ -58,7 +58,16 @@ def find_videos(root: Path, split: str) -> list[Video]:
 def holds_data_set(root: Path) -> bool:
     """By the names of its folders. Anything else is plain footage."""
     folders = [root, *_folders(root)] if root.is_dir() else []
-    return any(_pair(folder) for folder in folders)
+    return has_lists(root) or any(_pair(folder) for folder in folders)
+
+
+def has_lists(root: Path) -> bool:
+    return (root / "JPEGImages").is_dir() and (root / "ImageSets").is_dir()
+
+
+def is_set_of_videos(root: Path) -> bool:
+    """Whether each of its labelled videos has a folder of its own, beside which other footage may lie."""
+    return not (_pair(root) or has_lists(root) or _is_split_in_folders(root))
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -73,19 +82,24 @@ def _is_split_in_folders(root: Path) -> bool:
     """As YouTube-VOS's `train` and `valid`. DAVIS has a video that is called `train`, among others."""
     folders = _folders(root)
     is_video = any((folder / "GT_object_level").is_dir() for folder in folders)
-    return bool(folders) and not is_video and all(_SPLITS.fullmatch(folder.name) for folder in folders)
+    splits = [folder for folder in folders if _SPLITS.fullmatch(folder.name)]
+    return bool(splits) and not is_video and (splits == folders or all((f / "JPEGImages").is_dir() for f in splits))
 
 
 def _part(root: Path, split: str) -> Path:
     names = ("val", "valid", "validation") if split == "val" else (split,)
     if found := [folder for folder in _folders(root) if folder.name.lower() in names or folder.name == split]:
         return found[0]
+    if len(folders := _folders(root)) == 1:  # It is the only data there is.
+        return folders[0]
     present = ", ".join(folder.name for folder in _folders(root))
     raise InputError(f"{root} has no folder for the split {split}, only {present}. Choose one of those.")
 
 
 def _pair(folder: Path) -> tuple[Path, Path] | None:
     images, masks = _named(folder, _IMAGES), _named(folder, _MASKS)
+    usual = "Imgs" if (folder / "GT_object_level").is_dir() else "JPEGImages"
+    images = [path for path in images if path.name == usual] or images
     masks = [path for path in masks if path.name in ("GT_object_level", "Annotations")] or masks
     if len(images) > 1 or (images and len(masks) > 1):
         raise InputError(f"{folder} has several image or mask folders. Keep one of each in it.")
@@ -140,6 +154,11 @@ def _video(name: str, frames_folder: Path, labels_folder: Path) -> Video:
     return Video(name, tuple(frames.values()), tuple(labels.get(stem) for stem in frames))
 
 
+def unlabelled_video(folder: Path) -> Video:
+    frames = tuple(list_images(folder))
+    return Video(str(folder), frames, (None,) * len(frames))
+
+
 def _by_stem(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in list_images(folder) if folder.is_dir() else []:
@@ -160,7 +179,7 @@ def _stills(whole: Video, labels_folder: Path) -> list[Video]:
     return [Video(frame.stem, (frame,), (label,), still=True) for frame, label in pairs]
 
 
-def _davis(root: Path, split: str) -> list[Video]:
+def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
     """DAVIS has a folder for each resolution, and lists of videos. Sets that follow it may have neither."""
     pair = _pair(root) or (root / "JPEGImages", root / "Annotations")
     resolution = next((name for name in _RESOLUTIONS if (pair[0] / name).is_dir()), "")
@@ -185,6 +204,8 @@ def _davis(root: Path, split: str) -> list[Video]:
             f"{listing} lists {missing[0]!r:.80}, which is not in {frames}. "
             "Add that video, or give one video's name on each line."
         )
+    if not need_labels and not labels.is_dir():
+        return [unlabelled_video(frames / name) for name in names]
     return [_video(name, frames / name, labels / name) for name in names]
 
 

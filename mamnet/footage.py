@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from runtime.clips import CLIP_FRAMES
-from runtime.images import list_images, read_image, resize
+from runtime.images import read_image, resize
 from runtime.video.reading.discovery import find_inputs
 
-from .datasets import Video, find_videos, holds_data_set
+from .datasets import Video, find_videos, holds_data_set, is_set_of_videos, unlabelled_video
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,22 @@ def spread(length: int, count: int) -> list[int]:
 
 def find_sources(paths: Sequence[Path], most: int) -> list[Video | Path]:
     """Folders of frames as a `Video`, and video files as their path. Of a DAVIS folder, the training videos."""
-    sources: list[Video | Path] = []
-    for path in dict.fromkeys(paths):
-        if holds_data_set(path):
-            sources += find_videos(path, "train")
-        else:
-            sources += [_unlabelled(found) if found.is_dir() else found for found in find_inputs(path)]
+    sources = [source for path in dict.fromkeys(paths) for source in _sources_in(path)]
     return [sources[index] for index in spread(len(sources), most)]
 
 
-def _unlabelled(folder: Path) -> Video:
-    frames = tuple(list_images(folder))
-    return Video(str(folder), frames, (None,) * len(frames))
+def _sources_in(path: Path) -> list[Video | Path]:
+    if not holds_data_set(path):
+        return _plain(find_inputs(path))
+    sources: list[Video | Path] = [*find_videos(path, "train", need_labels=False)]
+    if is_set_of_videos(path):
+        taken = {path / source.name for source in sources}
+        sources += _plain([found for found in find_inputs(path) if taken.isdisjoint(found.parents)])
+    return sources
+
+
+def _plain(inputs: list[Path]) -> list[Video | Path]:
+    return [unlabelled_video(found) if found.is_dir() else found for found in inputs]
 
 
 def sample_clips(source: Video | Path, count: int, size: int) -> Iterator[Sample]:

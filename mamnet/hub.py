@@ -26,7 +26,7 @@ class Pinned:
         if (state := self._part_of(whole)) is not None:
             return state
         advice = f"Give {_FILE} of {self.repository} as {option}."
-        if self is DINOV2 and RESNET50._part_of(whole):
+        if self is DINOV2 and option == "--backbone-file" and RESNET50._part_of(whole):
             advice = "It is the starter's ResNet-50, so add --ckpt starter."
         raise InputError(f"{file or 'The downloaded file'} is not the encoder that these weights need. {advice}")
 

@@ -12,7 +12,7 @@ from runtime.errors import InputError
 from runtime.images import decode, list_images
 
 IGNORE = 255  # In a label that numbers its objects.
-MOST_OBJECTS = 128
+MOST_OBJECTS = 32  # A higher value beside 255 is a shade of grey, as in a trimap.
 LABELS_ASKED = 8  # Of a folder, to learn whether 255 means "ignore" in it.
 
 

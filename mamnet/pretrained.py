@@ -26,23 +26,23 @@ def is_shipped(ckpt: Path | None) -> bool:
     return ckpt is None or (ckpt in _FROZEN and not ckpt.is_file())
 
 
-def load_network(ckpt: Path | None, backbone_file: Path | None = None) -> Network:
-    """The checkpoint's network, or shipped weights. `backbone_file` stands in for the download of their encoder."""
+def load_network(ckpt: Path | None, backbone_file: Path | None = None, option: str = "--backbone-file") -> Network:
+    """The checkpoint's network, or shipped weights. `backbone_file`, given as `option`, stands in for a download."""
     if ckpt is not None and not is_shipped(ckpt):
         if backbone_file:
-            raise InputError(f"{ckpt} has its own backbone. Leave --backbone-file out.")
+            raise InputError(f"{ckpt} has its own backbone. Leave {option} out.")
         return checkpoint.load(ckpt)
     name = ckpt or LITE
     network = checkpoint.from_state(
-        _frozen_state(name, backbone_file) | checkpoint.read_state(_FILES[name]), f"The {name} weights"
+        _frozen_state(name, backbone_file, option) | checkpoint.read_state(_FILES[name]), f"The {name} weights"
     )
     network.non_commercial = True  # Their training data is not for commercial use.
     return network
 
 
-def _frozen_state(name: Path, file: Path | None) -> State:
+def _frozen_state(name: Path, file: Path | None = None, option: str = "--backbone-file") -> State:
     encoder, prefix = _FROZEN[name]
-    return {prefix + key: value for key, value in encoder.load(file).items()}
+    return {prefix + key: value for key, value in encoder.load(file, option).items()}
 
 
 def save_lite(network: Network) -> None:
@@ -55,7 +55,7 @@ def save_starter(network: Network) -> None:
 
 def _save_shipped(network: Network, name: Path) -> None:
     """Store all but the frozen encoder in the package, in FP16."""
-    state, frozen, encoder = checkpoint.state_of(network), _frozen_state(name, None), _FROZEN[name][0]
+    state, frozen, encoder = checkpoint.state_of(network), _frozen_state(name), _FROZEN[name][0]
     if not frozen.keys() <= state.keys() or checkpoint.digest({k: state[k] for k in frozen}) != checkpoint.digest(
         frozen
     ):

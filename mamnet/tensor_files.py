@@ -16,6 +16,7 @@ from runtime.files import atomic
 MOST_CLASSES = 64
 
 _DICT_LIKE = re.compile(r"(dict|node|munch)$", re.IGNORECASE)
+_LIST_LIKE = re.compile(r"\.(deque|list)$")
 
 
 class Ignored:
@@ -33,6 +34,17 @@ class _PlainDict:
 
     def __new__(cls, *arguments: object) -> Any:
         return OrderedDict()
+
+
+class _PlainList:
+    """The same for a list of a special class."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
+def _stand_in(name: str) -> type:
+    return _PlainDict if _DICT_LIKE.search(name) else _PlainList if _LIST_LIKE.search(name) else Ignored
 
 
 def write_tensors(content: object, path: Path) -> None:
@@ -65,12 +77,17 @@ def _unpickle(path: Path) -> object:
     """PyTorch's safe loader stops at the first class or function that it does not know. That then gets a stand-in."""
     names: list[str] = []
     while True:
-        stand_ins = [(_PlainDict if _DICT_LIKE.search(name) else Ignored, name) for name in names]
+        stand_ins = [(_stand_in(name), name) for name in names]
         try:
             with path.open("rb") as file, warnings.catch_warnings(), torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
                 warnings.simplefilter("ignore")
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
+            if f"Unsupported operand {pickle.FRAME[0]}" in str(error):
+                raise InputError(
+                    f"{path} has pickle protocol 4 or 5, which PyTorch cannot load safely. "
+                    "Save it with torch.save's default protocol."
+                ) from error
             found = re.search(r"GLOBAL (\S+)", str(error))
             if not found and not names:
                 raise

@@ -34,6 +34,7 @@ def extras():
         "args": argparse.Namespace(lr=1, out=Path("runs"), data=PureWindowsPath("C:/data")),
         "hyper_parameters": AttributeDict(size=288),
         "counts": collections.defaultdict(list, a=[1]),
+        "losses": collections.deque([1.0, 2.0]),
         "when": datetime.datetime(2024, 1, 1),
         "optimizer": {"state": {0: {"exp_avg": torch.zeros(2)}}},
         "loss": torch.tensor(0.1),
@@ -57,6 +58,7 @@ def prefixed(state, prefix):
         ),
         lambda state, path: torch.save(extras() | {"net": prefixed(state, "a.encoder.module.")}, path),
         lambda state, path: torch.save(extras() | {"model": state}, path, _use_new_zipfile_serialization=False),
+        lambda state, path: torch.save(state | {"best": torch.tensor(0.9), "epoch": 3}, path),
         lambda state, path: torch.save({"model": None, "ema": state}, path),
         lambda state, path: torch.save(AttributeDict(run={"weights": state}), path),
         lambda state, path: torch.save((state, {"lr": 1}, 7), path),
@@ -128,6 +130,12 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
     (tmp_path / "best.pth").write_bytes(content)
     with pytest.raises(InputError, match=message):
         checkpoint.load(tmp_path / "best.pth")
+
+
+def test_a_later_pickle_protocol_is_named(tmp_path):
+    torch.save({"weight": torch.zeros(1)}, tmp_path / "new.pth", pickle_protocol=4)
+    with pytest.raises(InputError, match="pickle protocol 4"):
+        checkpoint.load(tmp_path / "new.pth")
 
 
 def test_a_truncated_checkpoint_is_refused(small_ckpt, tmp_path):

@@ -8,10 +8,12 @@ from PIL import Image
 
 from benchmarks.cli import eval_main
 from mamnet.datasets import find_videos, holds_data_set
+from mamnet.footage import find_sources
 from mamnet.labels import read_label, read_mask
 from runtime import InputError
 
 from .helpers import ball, invoke, write_image
+from .videos import balls, write_video
 
 
 def write_trees(root, frames, masks, videos=("a", "b")):
@@ -112,3 +114,41 @@ def test_any_prediction_is_right_where_the_label_says_ignore(tmp_path):
     result = invoke(eval_main, "--pred", tmp_path / "pred", "--data", tmp_path / "set", "--json", tmp_path / "s.json")
     assert result.exit_code == 0, result.output
     assert json.loads((tmp_path / "s.json").read_text())["mae"] == 0
+
+
+@pytest.mark.parametrize("grey", [64, 100, 128])
+def test_a_trimap_keeps_its_white_object_and_so_do_its_neighbours(tmp_path, grey):
+    trimap = ball()[1]
+    trimap[50:, :] = grey
+    write_image(tmp_path / "0.png", trimap)
+    write_image(tmp_path / "1.png", ball()[1])
+    for name in ("0.png", "1.png"):
+        np.testing.assert_array_equal(read_mask(tmp_path / name) > 128, ball()[1] > 0)
+
+
+@pytest.mark.parametrize(
+    ("frames", "masks", "extra"),
+    [
+        ("JPEGImages", "Annotations", "result_images"),
+        ("valid/JPEGImages", "valid/Annotations", "valid_all_frames/JPEGImages"),
+        ("test/frames", "test/masks", "test/notes"),
+    ],
+)
+def test_other_folders_beside_a_set_do_not_matter(tmp_path, frames, masks, extra):
+    write_trees(tmp_path, frames, masks, ["a"])
+    write_image(tmp_path / extra / "a/0.png", ball()[0])
+    assert found(tmp_path) == [("a", 3, False)]
+
+
+def test_footage_is_all_found_and_an_unlabelled_davis_gives_only_its_training_videos(tmp_path):
+    write_trees(tmp_path / "mixed/bear", "Imgs", "GT_object_level", [""])
+    write_image(tmp_path / "mixed/walk/0.png", ball()[0])
+    clip = write_video(tmp_path / "mixed/clip.mp4", balls(4))
+    sources = find_sources([tmp_path / "mixed"], 9)
+    assert {getattr(source, "name", "") for source in sources} == {"bear", str(tmp_path / "mixed/walk"), clip.name}
+
+    for video in ("seen", "unseen"):
+        write_image(tmp_path / "davis/JPEGImages/480p" / video / "0.png", ball()[0])
+    (tmp_path / "davis/ImageSets/480p").mkdir(parents=True)
+    (tmp_path / "davis/ImageSets/480p/train.txt").write_text("seen")
+    assert [source.frames[0].parent.name for source in find_sources([tmp_path / "davis"], 9)] == ["seen"]

@@ -14,6 +14,7 @@ from export.cli import export_main
 from export.deploy import deploy
 from mamnet import checkpoint, hub, pretrained
 from mamnet.lite.network import KEY_FRAME
+from mamnet.training.ranks import share_batch_norm
 from runtime import Engine, InputError
 from runtime.scenes import is_cut
 from runtime.spec import Spec
@@ -137,6 +138,21 @@ def test_terms_survive_a_checkpoint_that_the_authors_strict_loading_accepts(smal
     checkpoint.save(network, tmp_path / "best.pth")
     assert checkpoint.load(tmp_path / "best.pth").non_commercial
     assert set(torch.load(tmp_path / "best.pth")) == set(torch.load(small_ckpt))
+
+
+def test_lites_terms_survive_any_conversion(lite_ckpt):
+    network = checkpoint.load(lite_ckpt)
+    assert not network.non_commercial
+    network.non_commercial = True
+    assert checkpoint.from_state({key: value.half() for key, value in network.state_dict().items()}, "").non_commercial
+
+
+def test_sharing_batch_norm_between_gpus_changes_no_map(lite_ckpt, network):
+    share_batch_norm(shared := checkpoint.load(lite_ckpt))
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in shared.modules())
+    np.testing.assert_allclose(
+        shared.eval()(torch.from_numpy(CLIPS)).detach(), network(torch.from_numpy(CLIPS)), atol=1e-5
+    )
 
 
 def test_an_encoder_file_that_is_not_the_pinned_one_is_refused(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ from mamnet.training.lite.views import View
 from mamnet.training.ranks import Ranks
 from mamnet.training.recipe import Settings
 from mamnet.training.teacher import Teacher, _share_out
+from runtime import InputError
 from runtime.images import read_image
 
 from .helpers import ball, fails, invoke, write_data_set, write_image
@@ -100,7 +101,7 @@ def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
 
 def test_a_teacher_labels_each_shot_once(footage, tmp_path):
     write_video(footage / "cut.mp4", balls(2) + [255 - frame for frame in balls(2, seed=1)])
-    teacher = Teacher(Redness(), Settings(tmp_path / "out", videos=(footage,), size=64), CPU)
+    teacher = Teacher(Redness(), Settings(footage / "out", videos=(footage,), size=64), CPU)
     clips = teacher.label_footage(0, print)
     assert [len(clip.frames) for clip in clips] == [4] * 8 + [2]
     frame, label = (read_image(files[1]).astype(int) for files in (clips[3].frames, clips[3].labels))
@@ -158,6 +159,28 @@ def test_any_fine_tuning_holds_something_out(tmp_path, videos, kept, held):
     corpus = load_corpus(Settings(tmp_path, videos=(tmp_path,), ckpt=tmp_path))
     sides = [{frame for video in side for frame in video.frames} for side in (corpus.videos, corpus.held_out)]
     assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (kept, held, set())
+
+
+def test_a_run_of_the_first_release_resumes_on_its_own_data_and_gains_its_terms(
+    data_set, small_ckpt, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(pretrained, "load_network", lambda *_: checkpoint.load(small_ckpt))
+    settings = Settings(tmp_path, videos=(data_set,), ckpt=pretrained.STARTER, stage=2, size=64, epochs=0.1, batch=1)
+
+    def die(step):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(settings, die)
+    state = torch.load(tmp_path / "state.pt")
+    state["position"] = dict(list(state["position"].items())[:6])
+    state["settings"] = dict(list(state["settings"].items())[:14])
+    torch.save(state | {"format": 1, "model_state_dict": dict(state["model_state_dict"])}, tmp_path / "state.pt")
+    with pytest.raises(InputError, match="--network None, not lite"):
+        loop.train(replace(settings, network="lite"))
+    lines = []
+    assert checkpoint.load(loop.train(settings, say=lines.append)).non_commercial
+    assert re.search("4 videos .* Held out: 0 images", lines[0])
 
 
 def test_bad_input_is_refused_before_any_work(footage, lite_ckpt, small_ckpt, tmp_path, monkeypatch):

@@ -163,6 +163,7 @@ class Lite(Network):
     def __init__(self, motion: bool = False) -> None:
         super().__init__()
         self.register_buffer("lite_format", torch.tensor(self.FORMAT))  # It names the network in any checkpoint.
+        self.register_buffer("lite_non_commercial", torch.tensor(False))  # So the terms survive any conversion.
         self.every_frame_is_key = False
         self.normalise = Normalise()
         self.deep = DeepEncoder()
@@ -173,6 +174,14 @@ class Lite(Network):
         self.motion_head = MotionHead() if motion else None
         # For training alone: rough maps from the values and from stride 8, which give early layers their own loss.
         self.rough16, self.rough8 = nn.Linear(VALUE, 1), nn.Conv2d(32, 1, 1)
+
+    @property
+    def non_commercial(self) -> bool:
+        return bool(self.lite_non_commercial)
+
+    @non_commercial.setter
+    def non_commercial(self, value: bool) -> None:
+        self.get_buffer("lite_non_commercial").fill_(value)
 
     def decode(self, frames: Tensor, tokens: Tensor, keys: Tensor, key_of: Tensor) -> tuple[Tensor, Tensor, Decoded]:
         """The selector's values, and the decoder's features at stride 8 and at its end.

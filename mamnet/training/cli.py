@@ -25,6 +25,9 @@ def main(
         Literal["paper", "lite"] | None, Option(help="[default: that of --ckpt, or lite with --teacher, or paper]")
     ] = None,
     teacher: Annotated[Path | None, Option(help="A checkpoint, `lite` or `starter`, that labels --videos.")] = None,
+    teacher_backbone_file: Annotated[
+        Path | None, Option(help="A shipped teacher's encoder, in place of the download.")
+    ] = None,
     recipe: Annotated[Literal["paper", "quick"], Option(help="quick suits a frozen backbone on a CPU.")] = "paper",
     backbone: Annotated[
         Literal["resnet18", "resnet34", "resnet50", "resnet101"] | None, Option(help="[default: resnet101]")
@@ -48,7 +51,7 @@ def main(
         out=out, images=tuple(images or ()), videos=tuple(videos or ()), recipe=recipe, backbone=backbone,
         backbone_file=backbone_file, ckpt=ckpt, freeze_backbone=freeze_backbone, stage=stage, size=size,
         epochs=epochs, batch=batch, lr=lr, minutes=minutes, holdout=holdout, seed=seed, network=network,
-        teacher=teacher, shallow_file=shallow_file, cache=cache,
+        teacher=teacher, teacher_backbone_file=teacher_backbone_file, shallow_file=shallow_file, cache=cache,
     )  # fmt: skip
     require("py_sod_metrics")
     from torch.utils.tensorboard import SummaryWriter

@@ -40,7 +40,9 @@ class Corpus:
         frames = sum(len(video.frames) for video in self.videos)
         unlabelled = frames - sum(len(video.labelled) for video in self.videos)
         names = {video.name for video in self.videos}
-        held = dict.fromkeys(video.name for video in self.held_out if not video.still)
+        held = dict.fromkeys(
+            f"{'the end of ' * (video.name in names)}{video.name}" for video in self.held_out if not video.still
+        )
         return (
             f"Training on {len(self.stills)} images and {len(names)} videos of {frames} frames "
             f"({unlabelled} without a label, used as neighbours only). "
@@ -49,8 +51,11 @@ class Corpus:
         )
 
 
-def load_corpus(settings: Settings, taught: list[Video] | None = None) -> Corpus:
-    """`taught` are the clips that a teacher labelled. They stand in for `settings.videos`."""
+def load_corpus(settings: Settings, taught: list[Video] | None = None, round_down: bool = False) -> Corpus:
+    """`taught` are the clips that a teacher labelled. They stand in for `settings.videos`.
+
+    A fine-tuning holds something out however small its data is, unless `round_down`.
+    """
     stills = [still for root in settings.images for video in find_videos(root, "train") for still in as_stills(video)]
     videos = taught or [video for root in settings.videos for video in find_videos(root, "train")]
     if any(video.still for video in videos):
@@ -63,21 +68,24 @@ def load_corpus(settings: Settings, taught: list[Video] | None = None) -> Corpus
             if taught
             else "Every mask is empty, so there is nothing to learn. Objects must be bright on black."
         )
-    return Corpus(*_hold_out(stills, videos, settings), extent)
+    least = int(settings.fine_tunes and settings.holdout > 0 and not round_down)
+    with_objects = {video.name for video in videos for label in video.labels if label and extent[label].area}
+    return Corpus(*_hold_out(stills, videos, settings, least, with_objects), extent)
 
 
 def _hold_out(
-    stills: list[Video], videos: list[Video], settings: Settings
+    stills: list[Video], videos: list[Video], settings: Settings, least: int, with_objects: set[str]
 ) -> tuple[list[Video], list[Video], list[Video]]:
-    """The stills and the videos to train on, and what is held out."""
+    """The stills and the videos to train on, and what is held out: `least` videos or stills, or more."""
 
     def chosen(items: list[Item], least: int) -> list[Item]:
         count = min(max(int(len(items) * settings.holdout), least), MOST_HELD_OUT)
         return [items[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(items))[:count])]
 
     # Whole videos are held out, because neighbouring frames are nearly the same picture.
-    least = int(settings.fine_tunes and settings.holdout > 0)
     names = list(dict.fromkeys(video.name for video in videos))
+    if least and len(with_objects) > 1:  # A video without objects would say little about the result.
+        names = [name for name in names if name in with_objects]
     if held_names := chosen(names, least if len(names) > 1 else 0):
         held_out = [video for video in videos if video.name in held_names]
     elif videos and least:

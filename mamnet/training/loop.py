@@ -19,9 +19,9 @@ from .lite.objective import LiteObjective
 from .optimiser import make_optimisers, rate_factor
 from .paper.batches import Batch
 from .paper.objective import Objective
-from .ranks import Ranks, join_ranks
+from .ranks import Ranks, join_ranks, share_batch_norm
 from .recipe import Settings, Stage
-from .start import course_for, initial_network, load_teacher
+from .start import course_for, inherits_terms, initial_network, load_teacher
 from .state import Position, read_state, save_state
 from .teacher import Teacher
 from .validation import validate
@@ -64,21 +64,24 @@ class _Run:
         self.settings, self.ranks, self.on_step, self.say = settings, ranks, on_step, say
         started = time.monotonic()
         state = ranks.agree(read_state(settings) if ranks.leads else None)
+        fresh = Position(first_minutes=settings.minutes, rounds_holdout_down=not settings.fine_tunes)
+        self.position = position = Position(**state["position"]) if state else fresh
+        first = replace(settings, minutes=position.first_minutes)  # A resumed run keeps the data that it began with.
         teacher = load_teacher(settings)
-        corpus = None if teacher else load_corpus(settings)  # Bad data is refused before anything is downloaded.
-        if state:
-            network = checkpoint.from_state(state["model_state_dict"], "state.pt")
-        else:
-            network = initial_network(settings, teacher)
-        self.course = course = course_for(network, settings, ranks)
+        # Bad data is refused before anything is downloaded.
+        corpus = None if teacher else load_corpus(settings, None, position.rounds_holdout_down)
+        weights = state and state["model_state_dict"]
+        network = checkpoint.from_state(weights, "state.pt") if weights else initial_network(settings)
+        network.non_commercial |= inherits_terms(settings, teacher)
+        self.course = course = course_for(network, first, ranks)
         self.recipe, self.stages = course.recipe, course.stages
         if ranks.count > 1 and ranks.device.type == "cuda":
-            nn.SyncBatchNorm.convert_sync_batchnorm(network)
+            share_batch_norm(network)
         self.network = network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         with ranks.leader_first():  # Ranks that share its disk then find the cache filled.
             if teacher:
-                taught = Teacher(teacher, settings, ranks.device).label_footage(course.cache_bytes_per_frame, say)
+                taught = Teacher(teacher, first, ranks.device).label_footage(course.cache_bytes_per_frame, say)
                 corpus = load_corpus(settings, taught)
             assert corpus
             self.corpus = corpus
@@ -87,7 +90,6 @@ class _Run:
 
         self.optimisers = make_optimisers(self.network, self.recipe, course.lr)
         self.scaler = torch.amp.GradScaler(enabled=ranks.device.type == "cuda")
-        self.position = Position(**state["position"]) if state else Position()
         if state:
             for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
@@ -173,7 +175,7 @@ class _Run:
         if before and after:
             self.say(f"Before: {self.describe(before)}.")
             self.say(f"After:  {self.describe(after)}.")
-            if after["s_measure"] < before["s_measure"]:
+            if self.settings.ckpt and after["s_measure"] < before["s_measure"]:
                 self.say("Training lowered the S-measure. Keep the earlier weights, or try more data or a lower --lr.")
 
     def keep_if_best(self, objective: Objective | LiteObjective, stage: Stage) -> Score | None:

@@ -8,7 +8,9 @@ from datetime import timedelta
 from typing import TypeVar
 
 import torch
-from torch import distributed
+from torch import distributed, nn
+
+from runtime.errors import require
 
 Value = TypeVar("Value")
 
@@ -41,6 +43,11 @@ class Ranks:
         yield
         if self.leads:
             self.agree(None)
+
+
+def share_batch_norm(network: nn.Module) -> None:
+    """Take its statistics over all GPUs. PyTorch's own conversion would drop the activations in timm's layers."""
+    require("timm.layers").convert_sync_batchnorm(network)
 
 
 @contextmanager

@@ -73,6 +73,7 @@ class Settings:
     seed: int = 0
     network: str | None = None
     teacher: Path | None = None
+    teacher_backbone_file: Path | None = None
     shallow_file: Path | None = None
     cache: Path | None = None
 
@@ -93,6 +94,8 @@ class Settings:
             raise InputError(f"There is no network {self.network!r}. Choose paper or lite.")
         if self.teacher and not self.videos:
             raise InputError("A --teacher labels footage. Give that as --videos.")
+        if self.teacher_backbone_file and not self.teacher:
+            raise InputError("--teacher-backbone-file is for a --teacher. Leave it out.")
         if self.shallow_file and (self.ckpt or self.new_network != "lite"):
             raise InputError("--shallow-file is for a new lite network. Leave it out.")
         if not self.ckpt:

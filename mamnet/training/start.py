@@ -18,10 +18,17 @@ Course = PaperCourse | LiteCourse
 
 
 def load_teacher(settings: Settings) -> Network | None:
-    return pretrained.load_network(settings.teacher) if settings.teacher else None
+    if not settings.teacher:
+        return None
+    return pretrained.load_network(settings.teacher, settings.teacher_backbone_file, "--teacher-backbone-file")
 
 
-def initial_network(settings: Settings, teacher: Network | None) -> Network:
+def inherits_terms(settings: Settings, teacher: Network | None) -> bool:
+    """Whether the run starts from shipped weights, or is taught by some that are not for commercial use."""
+    return bool((settings.ckpt and pretrained.is_shipped(settings.ckpt)) or (teacher and teacher.non_commercial))
+
+
+def initial_network(settings: Settings) -> Network:
     torch.manual_seed(settings.seed)
     network: Network
     if settings.ckpt:
@@ -35,7 +42,6 @@ def initial_network(settings: Settings, teacher: Network | None) -> Network:
         network = pretrained.bare_lite(settings.backbone_file, settings.shallow_file)
     else:
         network = pretrained.bare_paper(settings.backbone or "resnet101", settings.backbone_file)
-    network.non_commercial |= bool(teacher and teacher.non_commercial)
     return network
 
 

@@ -22,6 +22,8 @@ class Position:
     best: float = -1.0
     total_steps: int = 0
     total_frames: int = 0
+    first_minutes: float | None = None  # The time budget at the start, which decided how much data is used.
+    rounds_holdout_down: bool = True  # Even to nothing. Fine-tunings of format 1 did so too.
     preparing: float = 0.0  # Seconds of the time budget that went into labelling and caching.
     before: dict[str, float] | None = None  # The held-out scores at the start of a fine-tuning.
     after: dict[str, float] | None = None  # Those of best.pth.
@@ -55,7 +57,7 @@ def read_state(settings: Settings) -> dict[str, Any] | None:
             f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."
         )
     for name, value in _describe(settings).items():
-        if (earlier := content["settings"].get(name, value)) != value:
+        if (earlier := content["settings"].get(name, "None")) != value:
             raise InputError(
                 f"{settings.out} holds a run with --{name.replace('_', '-')} {earlier}, not {value}. "
                 "Repeat its options to resume it, or choose another --out."

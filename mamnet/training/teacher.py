@@ -28,6 +28,7 @@ from .recipe import Settings
 FORMAT = 1
 MOST_CLIPS = 2000
 CLIPS_PER_MINUTE = 24  # Of a time budget, on a CPU. Labelling them takes about a tenth of it on two cores.
+TRAINED_SIZE = 288  # A teacher's maps get worse below it, however small its student is.
 STORED_SCALE = 2  # Frames are stored larger than the network takes them, so that crops of them are sharp too.
 _LIST = "clips.json"
 _BYTES_PER_PIXEL = 0.6  # Of a stored frame and its label, at most.
@@ -54,7 +55,7 @@ class Teacher:
             (source, count, self._folder(source, count, digest)) for source, count in zip(sources, counts, strict=True)
         ]
         missing = [(source, count, folder) for source, count, folder in work if not (folder / _LIST).is_file()]
-        frame_bytes = int(_BYTES_PER_PIXEL * (STORED_SCALE * settings.size) ** 2) + later_bytes_per_frame
+        frame_bytes = int(_BYTES_PER_PIXEL * self._stored_size**2) + later_bytes_per_frame
         require_room(settings.cache_folder, sum(count for _, count, _ in missing) * CLIP_FRAMES * frame_bytes)
         self.network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for number, (source, count, folder) in enumerate(missing, 1):
@@ -66,15 +67,19 @@ class Teacher:
             for stems in json.loads((folder / _LIST).read_bytes())
         ]
 
+    @property
+    def _stored_size(self) -> int:
+        return max(STORED_SCALE * self.settings.size, TRAINED_SIZE)
+
     def _folder(self, source: Video | Path, count: int, digest: str) -> Path:
         """It is named after all that its content depends on."""
         files = [source] if isinstance(source, Path) else source.frames
         key = (digest, self.settings.size, count, [identity(file) for file in files])
-        return self.settings.cache_folder / f"labels-v{FORMAT}" / name_for(key)
+        return self.settings.cache_folder / f".labels-v{FORMAT}" / name_for(key)  # Hidden, so never taken for footage.
 
     def _label(self, source: Video | Path, count: int, folder: Path) -> None:
         """The list of clips is written last, so a killed run labels this source again."""
-        stored_size, clips = STORED_SCALE * self.settings.size, []
+        stored_size, clips = self._stored_size, []
         folder.mkdir(parents=True, exist_ok=True)
         for number, sample in enumerate(sample_clips(source, count, stored_size)):
             shot = _first_shot(sample.pixels)
@@ -88,7 +93,7 @@ class Teacher:
 
     @torch.no_grad()
     def _maps(self, frames: np.ndarray) -> np.ndarray:
-        size = self.settings.size
+        size = max(self.settings.size, TRAINED_SIZE)
         clip = torch.from_numpy(np.stack([resize(frame, size, size) for frame in frames]))[None].to(self.device)
         # Some checkpoints overflow FP16, so a GPU computes in FP32. Bfloat16 has the range of FP32.
         with mixed_precision(torch.device("cpu")):
