@@ -215,4 +215,4 @@ for name in sys.argv[1:]:
     except runtime.InputError as error:
         print(error)"""
     result = python(code, *list_images(tmp_path), without=["av"])
-    assert (result.stdout.count("past the limit of 8192"), result.stderr) == (4, "")
+    assert (result.stdout.count("past the limit of 8192"), result.returncode) == (4, 0), result.stderr
