@@ -13,7 +13,7 @@ from runtime.cuda.driver import Device, call
 
 _PACKAGES = (
     "mam-vsod torch triton onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-cu12 tensorrt-cu13 tensorrt-rtx "
-    "polygraphy cuda-bindings cuda-core numpy av opencv-python-headless"
+    "polygraphy cuda-bindings cuda-core numpy av pillow opencv-python-headless"
 )
 
 

@@ -131,7 +131,7 @@ def _build(builder: Builder, graph: bytes, spec: Spec) -> Plan:
 
 
 def _with_digest(builder: Builder, content: bytes) -> bytes | None:
-    """The plan with the digest written into its name, or None if TensorRT then refuses it.
+    """The plan with the digest written into its name, or None if other tools could then not load it.
 
     Nothing may be added to a plan, and its layout is not documented: a version may keep a checksum of its own.
     """

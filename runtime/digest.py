@@ -22,6 +22,15 @@ def with_digest(content: bytes) -> bytes:
     return b"".join([view[:start], _digest(content, start), view[start + len(BLANK) :]])
 
 
+def without_digest(content: bytes) -> bytes:
+    """The bytes that `with_digest` was given."""
+    found = content.rfind(_BEFORE_VALUE)
+    if found < 0:
+        return content
+    start, view = found + len(_BEFORE_VALUE), memoryview(content)
+    return b"".join([view[:start], BLANK.encode(), view[start + len(BLANK) :]])
+
+
 def digest_matches(content: bytes | mmap.mmap, description: slice) -> bool:
     """True too if the `description` in `content` has no digest, as in format 1."""
     found = content.find(_BEFORE_VALUE, description.start, description.stop)

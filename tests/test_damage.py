@@ -19,7 +19,7 @@ from export.tracing import describe
 from runtime import Engine, InputError
 from runtime.backends.openvino import library as openvino
 from runtime.backends.pytorch import _load_described
-from runtime.digest import with_digest
+from runtime.digest import with_digest, without_digest
 from runtime.spec import Spec, read_spec
 
 from .helpers import fails, noise
@@ -99,6 +99,12 @@ def test_our_plan_without_its_description_does_not_pass_as_another_tools(exporte
         read_spec(tmp_path / "model.plan")
     (tmp_path / "model.plan").write_bytes(bytes(99))
     assert read_spec(tmp_path / "model.plan").size == 32
+
+
+def test_tensorrt_is_given_the_bytes_that_it_built():
+    built = b"head" + Spec().dumps().encode() + b"kernels"
+    assert without_digest(with_digest(built)) == built != with_digest(built)
+    assert without_digest(b"another tool's plan") == b"another tool's plan"
 
 
 @pytest.mark.parametrize(("loads", "has_digest"), [("both", True), ("neither", True), ("as built", False)])

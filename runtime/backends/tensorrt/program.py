@@ -7,6 +7,7 @@ from typing import Any
 
 from ...cuda.graphs import Launch
 from ...cuda.pool import Pool
+from ...digest import without_digest
 from ...errors import BackendError
 from ...spec import Spec, find_spec
 from .libraries import Library
@@ -39,8 +40,9 @@ class PlanProgram:
         self._objects: list[Any] = []
         pool.callback(self._release)
         self._objects.append(library.trt.Runtime(library.logger))
+        as_built = without_digest(path.read_bytes())  # In case TensorRT keeps a checksum of its own.
         with library.listen() as log:
-            self._objects.append(self._objects[0].deserialize_cuda_engine(path.read_bytes()))
+            self._objects.append(self._objects[0].deserialize_cuda_engine(as_built))
         if self._engine is None:
             raise cannot_load(path, f"{library.version} on {pool.device.describe()}", log.failure())
         check_plan(library.trt, self._engine, spec, path)
