@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mamnet.folding import fold_batch_norm
 from mamnet.lite.encoders import STRIDE
-from mamnet.lite.network import FINE, KEY, KEY_FRAME, Decoded, Lite, neighbouring_pairs, to_pixels
+from mamnet.lite.network import FINE, KEY, KEY_FRAME, SHARPNESS, Decoded, Lite, neighbouring_pairs, to_pixels
 from runtime.clips import CLIP_FRAMES
 
 from .common import Deployed, RowNormalise
@@ -50,7 +50,7 @@ class LiteClips(_Shared):
     def forward(self, clips: Tensor) -> tuple[Tensor, ...]:
         decoded = self.decode(clips, KEY_FRAME)
         motion = [self.motion_head(*neighbouring_pairs(decoded, CLIP_FRAMES))] if self.motion_head else []
-        return self.maps([decoded.logits, *motion], (CLIP_FRAMES, CLIP_FRAMES - 1))
+        return self.maps([SHARPNESS * decoded.logits, *motion], (CLIP_FRAMES, CLIP_FRAMES - 1))
 
 
 class LiteStream(_Shared):
@@ -66,4 +66,4 @@ class LiteStream(_Shared):
     def forward(self, frame: Tensor, before: Tensor, current: Tensor) -> tuple[Tensor, ...]:
         new, own = self.decode(frame, 0), self.unpack(current)
         motion = [self.motion_head(Decoded(*self.unpack(before)), Decoded(*own))] if self.motion_head else []
-        return *self.maps([own[-1], *motion], (1, 1)), self.pack(new if self.motion_head else [new.logits])
+        return *self.maps([SHARPNESS * own[-1], *motion], (1, 1)), self.pack(new if self.motion_head else [new.logits])
