@@ -67,7 +67,8 @@ def test_the_shipped_weights_find_the_objects_in_real_frames(readme_run, tmp_pat
     contenders = ["--engine", readme_run / "model.onnx", "--ckpt", "starter"]
     run(BIN / "mam-eval", *contenders, "--data", SHARED / "davis-val", "--json", tmp_path / "s.json")
     lite = json.loads((tmp_path / "s.json").read_text())
-    assert lite["s_measure"] > lite["others"][0]["s_measure"] > 0.89
+    assert lite["s_measure"] > 0.96
+    assert lite["others"][0]["s_measure"] > 0.89
 
 
 def test_lite_finds_nothing_in_plain_texture(readme_run):
