@@ -4,13 +4,13 @@ import textwrap
 from typing import Any
 
 from runtime.command import print_table
-
-_BITS = {"fp32": 32, "fp16": 16, "int8": 8}
+from runtime.spec import PRECISION_BITS
 
 
 def speed_up(row: dict[str, Any], rows: list[dict[str, Any]]) -> float | None:
     """Over the fastest baseline that has the row's precision or more."""
-    rivals = [other for other in rows if not other["ours"] and _BITS[other["precision"]] >= _BITS[row["precision"]]]
+    bits = PRECISION_BITS[row["precision"]]
+    rivals = [other for other in rows if not other["ours"] and PRECISION_BITS[other["precision"]] >= bits]
     times = [other["host_to_host"]["median_ms"] for other in rivals]
     return min(times) / row["host_to_host"]["median_ms"] if times else None
 

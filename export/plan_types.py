@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from runtime import BackendError
+from runtime.spec import PRECISION_BITS
 
 _LOGGED = {"Float": "fp32", "Half": "fp16", "Int8": "int8"}
-_BITS = {"fp32": 32, "fp16": 16, "int8": 8}
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[s
                 kernels.setdefault(name, set()).add(_LOGGED[found[1]])
     # A layer may be named on the kernels that rearrange its data too, so those that multiply take precedence.
     logged = others | multiplying
-    built = {name: max(logged[name], key=_BITS.__getitem__) for name in asked if name in logged}
-    if wider := [name for name, kind in built.items() if _BITS[kind] > _BITS[asked[name]]]:
+    built = {name: max(logged[name], key=PRECISION_BITS.__getitem__) for name in asked if name in logged}
+    if wider := [name for name, kind in built.items() if PRECISION_BITS[kind] > PRECISION_BITS[asked[name]]]:
         raise BackendError(
             f"TensorRT built {len(wider)} layers wider than the graph asks for (first {wider[0]}, in "
             f"{built[wider[0]].upper()}). Try another TensorRT version."

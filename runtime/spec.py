@@ -16,6 +16,7 @@ from .errors import InputError
 FORMAT = 2
 REPORT_FORMAT = 1  # Of model.json.
 MAX_SIZE = 1024
+PRECISION_BITS = {"fp32": 32, "fp16": 16, "int8": 8}
 PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 _MOST_CLIPS = 256  # In a batch. mam-bench's baselines go beyond what mam-export allows.
 _MOST_STATE = 256  # Values for each pixel: several times what any of the networks keeps.

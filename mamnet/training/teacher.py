@@ -27,7 +27,7 @@ from .recipe import Settings
 
 FORMAT = 1
 MOST_CLIPS = 2000
-CLIPS_PER_MINUTE = 24  # Of a time budget, on a CPU. Labelling them takes about a tenth of it on two cores.
+CLIPS_PER_MINUTE = 24  # Of a time budget, on a CPU. The starter labels them in a fifth of it on one Zen 5 core.
 TRAINED_SIZE = 288  # A teacher's maps get worse below it, however small its student is.
 STORED_SCALE = 2  # Frames are stored larger than the network takes them, so that crops of them are sharp too.
 _LIST = "clips.json"

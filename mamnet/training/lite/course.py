@@ -19,7 +19,7 @@ from .cache import FeatureCache
 from .objective import LiteObjective
 from .views import VIDEO_VIEWS, View, views_of
 
-VIEWS_PER_MINUTE = 250  # Of a time budget, on a CPU. Encoding them takes about a fifth of it on two cores.
+VIEWS_PER_MINUTE = 250  # Of a time budget, on a CPU. One Zen 5 core encodes them in a third of it.
 FINE_TUNING_RATE = 0.2  # Of the recipe's learning rate, which would wash a checkpoint's weights out.
 SECONDS_BETWEEN_LINES = 30
 
