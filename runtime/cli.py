@@ -48,6 +48,9 @@ def main(
     background: Annotated[
         str | None, Option(help="For replace: an image, a video or a colour. [default: a green screen]")
     ] = None,
+    blur: Annotated[float | None, Option(metavar="STRENGTH", help="For blur: from 0.1 to 10. [default: 1]")] = None,
+    aspect: Annotated[str | None, Option(metavar="W:H", help="For crop: the output's shape. [default: 9:16]")] = None,
+    raw: Annotated[bool, Option("--raw", help="Use the network's own map, without refinement.")] = False,
     fps: Annotated[
         float | None, Option(help="Take a folder of pictures as a video at this rate. [default: 25]")
     ] = None,
@@ -70,7 +73,7 @@ def main(
     from .video.reading.discovery import survey
     from .video.reading.locations import is_folder
 
-    settings = Settings(mode, format, background, fps, hardware)
+    settings = Settings(mode, format, background, fps, hardware, raw=raw, blur=blur, aspect=aspect)
     with _warnings_shown(log), progress_bar() as bar:
         frames_bar = bar.add_task("Frames", total=None, visible=not ray)
 

@@ -14,6 +14,10 @@ class InputError(MamError, ValueError):
     """A file, array or option that cannot be used."""
 
 
+class UsageError(InputError):
+    """An option that is malformed, or does not fit the others. It is wrong whatever the files hold."""
+
+
 class BackendError(MamError, RuntimeError):
     """A library or device that is missing or has failed."""
 

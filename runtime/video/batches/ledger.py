@@ -3,7 +3,6 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +30,7 @@ class Record:
         self._task, self._engine = task, engine_digest
         self.path = task.output.parent / FOLDER / f"{short_hash(task.output.name, 16)}.json"
         self._input = None if is_playlist(task.source) else _on_disk(task.source)
-        background = _on_disk(settings.background)
-        self._settings = asdict(settings) | {
-            "format": task.format,
-            "background_file": background and _totals(background),
-            "hardware": None,
-        }
+        self._settings = _what_shapes_the_output(settings) | {"format": task.format}
 
     def stamp_input(self) -> dict[str, str] | None:
         """Taken before the input is read, so that any later change makes the output stale."""
@@ -45,7 +39,10 @@ class Record:
         return {"listing": _listing(self._input), "inodes": _inodes(self._input), "content": _content(self._input)}
 
     def write(self, input_stamp: dict[str, str] | None, output: Path) -> None:
-        made_from = {"engine": self._engine, "settings": self._settings, "input": input_stamp}
+        self._write(self._settings, input_stamp, output)
+
+    def _write(self, settings: dict[str, Any], input_stamp: dict[str, str] | None, output: Path) -> None:
+        made_from = {"engine": self._engine, "settings": settings, "input": input_stamp}
         with atomic(self.path) as file:
             write_json(file, {"format": FORMAT, **made_from, "output": _listing(output)})
 
@@ -58,7 +55,8 @@ class Record:
             return "it has changed since it was made"
         if stored["engine"] != self._engine:
             return "it was made with another engine"
-        if stored["settings"] != self._settings:
+        # A record from before refinement does not say `raw`. Its output is finished work, with or without --raw.
+        if {"raw": self._settings["raw"]} | stored["settings"] != self._settings:
             return "it was made with other settings"
         if self._input is None:
             return "a camera, URL or playlist cannot be compared with what it gave before"
@@ -86,7 +84,8 @@ class Record:
             return None
         if stored["format"] > FORMAT:
             raise InputError(f"{self.path} is from a later release. Upgrade mam-vsod.")
-        return stored if {"engine", "settings", "input", "output"} <= stored.keys() else None
+        is_whole = {"engine", "input", "output"} <= stored.keys() and isinstance(stored.get("settings"), dict)
+        return stored if is_whole else None
 
     def _frames_have_their_names(self, source: Path) -> bool:
         """Format 1 holds no names, but a folder of PNG frames that was made from a folder does."""
@@ -98,7 +97,27 @@ class Record:
         """Spare the next run the reading of the input. The folder may be read-only, or in use by another run."""
         with suppress(OSError, InputError), claim(self._task.output):
             if self._read() == stored:
-                self.write(input_stamp, self._task.output)
+                self._write(stored["settings"], input_stamp, self._task.output)
+
+
+def _what_shapes_the_output(settings: Settings) -> dict[str, Any]:
+    """Settings that give the same output are described alike, such as the aspects 9:16 and 18:32."""
+    background = _on_disk(settings.background)
+    where_given = {
+        "blur": settings.blur != 1 and settings.blur,
+        "aspect": settings.mode == "crop" and str(settings.aspect_ratio),
+        "start": settings.start,
+        "duration": settings.duration,
+    }
+    return {
+        "mode": settings.mode,
+        "background": settings.background,
+        "background_file": background and _totals(background),
+        "fps": settings.fps,
+        "hardware": None,
+        "raw": settings.raw or settings.mode in ("boxes", "motion"),
+        **{name: value for name, value in where_given.items() if value},
+    }
 
 
 def _on_disk(name: str | None) -> Path | None:
