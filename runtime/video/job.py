@@ -165,7 +165,7 @@ class Conversion:
             raise
 
     def _write(self, sink: Sink, header: Header, items: Items, stopped: Stopped) -> None:
-        with closing(add_maps(items, self.engine, self.settings.mode == "motion", stopped)) as results:
+        with closing(add_maps(items, self.engine, self.settings, stopped)) as results:
             for result in results:
                 if stopped() and not header.live:
                     return

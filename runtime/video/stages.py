@@ -31,10 +31,11 @@ Items = Generator[Picture | Sound, None, None]
 
 @dataclass(frozen=True)
 class Mapped:
-    """A picture with its map, at the network's size."""
+    """A picture with its map, and whether a scene cut comes before it. None comes before the first picture."""
 
     picture: Picture
     saliency: np.ndarray
+    after_cut: bool
 
 
 def gpu_for_codecs(engine: Engine, settings: Settings) -> int | None:
@@ -62,11 +63,13 @@ def open_input(
     return unless_stopped(start, stopped)
 
 
-def add_maps(items: Items, engine: Engine, motion: bool, stopped: Stopped) -> Generator[Mapped | Sound, None, None]:
+def add_maps(
+    items: Items, engine: Engine, settings: Settings, stopped: Stopped
+) -> Generator[Mapped | Sound, None, None]:
     """Each picture with its map, and the sound. If the input fails or is `stopped`, what was read still comes first."""
     pictures, results = Channel[ShotFrame](DEPTH), Channel[Mapped | Sound](DEPTH)
     reader = pictures.feed(_split(items, engine.spec.size, results))
-    network = results.feed(_infer(pictures.receive(stopped), engine, motion))
+    network = results.feed(_infer(pictures.receive(stopped), engine, settings.mode == "motion"))
     try:
         yield from results.receive()
     finally:
@@ -89,19 +92,22 @@ def _split(items: Items, size: int, results: Channel[Mapped | Sound]) -> Iterato
 
 
 def _infer(pictures: Iterator[ShotFrame], engine: Engine, motion: bool) -> Iterator[Mapped]:
-    waiting: deque[Picture] = deque()
+    waiting: deque[ShotFrame] = deque()
     failure: Exception | None = None
 
     def frames() -> Iterator[ShotFrame]:
         nonlocal failure
         try:
             for frame in pictures:
-                waiting.append(frame.picture)
+                waiting.append(frame)
                 yield frame
         except Exception as error:  # Raised once the frames that the engine still holds have their maps.
             failure = error
 
+    shot = None
     for saliency in shot_by_shot(frames(), engine.stream_motion if motion else engine.stream):
-        yield Mapped(waiting.popleft(), saliency)
+        frame = waiting.popleft()
+        yield Mapped(frame.picture, saliency, after_cut=shot not in (None, frame.shot))
+        shot = frame.shot
     if failure:
         raise failure
