@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.cli import eval_main
+from benchmarks.eval_cli import eval_main
 from mamnet.datasets import find_videos
 from mamnet.labels import read_mask
 from mamnet.metrics import average, score_frame
