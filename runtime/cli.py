@@ -12,7 +12,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from .command import command, progress_bar, say
+from .command import ExitCode, command, progress_bar, say
 from .errors import InputError
 from .video.settings import Format, Mode, Settings
 
@@ -114,4 +114,4 @@ def main(
         summary += f". Damaged frames: {sum(damaged)}, in {len(damaged)} of those done"
     say("\n".join([*problems, summary]))
     if problems:
-        raise Exit(1)
+        raise Exit(ExitCode.BATCH_INCOMPLETE)

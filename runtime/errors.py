@@ -26,6 +26,10 @@ class AccuracyError(MamError):
     """A result that is not finite, or too far from its reference."""
 
 
+class ClosedPipeError(MamError):
+    """The program that was reading standard output has left, as `head` does. A command then ends without a word."""
+
+
 NO_MEMORY = "Memory ran out. Free some, or use a smaller size or batch."
 
 # Most libraries have no class for it. These are the words of PyTorch, ONNX Runtime, OpenVINO, OpenCV, C++ and Python.

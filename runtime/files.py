@@ -13,9 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from .errors import InputError
+from .errors import ClosedPipeError, InputError
 
 StrPath = str | os.PathLike[str]
+
+STANDARD_STREAM = "-"  # In place of a file's name: standard input, or standard output.
 
 _SCRATCH_PREFIX = ".mam-draft-"
 _OWNER = ".mam-owner"  # In each scratch folder. Its run keeps it locked, and the system unlocks it when that run dies.
@@ -157,6 +159,14 @@ def flush(path: Path) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def print_now(line: str) -> None:
+    """Write a line to standard output, where the next program of a pipeline gets it at once."""
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:
+        raise ClosedPipeError("Standard output was closed before all was written.") from None
 
 
 def cache_folder() -> Path:

@@ -74,7 +74,7 @@ def test_inputs_that_would_share_a_name_are_kept_apart(toy, tmp_path):
 def test_one_bad_file_does_not_stop_the_rest(toy, archive, tmp_path):
     (archive / "0 [bold]broken.mp4").write_bytes(b"junk")
     result = invoke(main, archive, tmp_path / "absent.mp4", "--engine", toy, "-o", f"{tmp_path}/out/")
-    assert result.exit_code == 1
+    assert result.exit_code == 4
     for part in ("0 [bold]broken.mp4", "absent.mp4", "5 done, 0 skipped, 0 stale, 2 failed"):
         assert part in result.stderr
 
@@ -200,7 +200,7 @@ def test_a_stale_output_is_redone_only_when_asked(toy, tmp_path, change):
         "no record": lambda: shutil.rmtree(out / ".mam-run"),
     }[change]()
     before, result = outputs(out), invoke(main, *arguments)
-    assert (result.exit_code, outputs(out)) == (1, before)
+    assert (result.exit_code, outputs(out)) == (4, before)
     assert change in result.stderr
     assert "1 done" in invoke(main, *arguments, "--overwrite").stderr
     assert "1 skipped" in invoke(main, *arguments).stderr
@@ -211,7 +211,7 @@ def test_a_folder_with_other_files_is_never_replaced(toy, tmp_path):
     (tmp_path / "out" / "a" / "thesis.txt").write_text("mine")
     video = write_video(tmp_path / "a.mp4", balls(2))
     result = invoke(main, video, "--engine", toy, "-o", f"{tmp_path}/out/", "--format", "png", "--overwrite")
-    assert (result.exit_code, outputs(tmp_path / "out")) == (1, {"a/thesis.txt": b"mine"})
+    assert (result.exit_code, outputs(tmp_path / "out")) == (4, {"a/thesis.txt": b"mine"})
 
 
 @pytest.fixture(scope="module")

@@ -230,7 +230,7 @@ def test_motion_needs_a_motion_head(tmp_path):
 )
 def test_a_missing_extra_is_named(tmp_path, without, arguments, message):
     result = python("from export.cli import export_main; export_main()", *arguments, without=without, cwd=tmp_path)
-    assert result.returncode == 1
+    assert result.returncode == 5
     assert message in result.stderr
     assert len(result.stderr.splitlines()) == 1
 

@@ -98,7 +98,7 @@ def test_offline_the_error_says_how_to_supply_the_backbone(tmp_path, monkeypatch
     result = python(
         "from export.cli import export_main; export_main()", "--ckpt", "starter", "--backend", "onnx", cwd=tmp_path
     )
-    assert result.returncode == 1
+    assert result.returncode == 3
     assert re.search(r"Fetch https://huggingface.co/\S+ elsewhere, and give it as --backbone-file.\n$", result.stderr)
 
 

@@ -1,0 +1,70 @@
+"""Progress on standard error: a bar on a terminal, and now and then a plain line in a log."""
+
+import threading
+import time
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+# A log gets a line after a tenth of the time that the run has taken so far, within these seconds.
+SHORTEST_PAUSE, LONGEST_PAUSE = 10.0, 300.0
+
+
+class _Rate(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> Text:
+        return Text(_rate_of(task))
+
+
+class Bar(progress.Progress):
+    """Rich's `Progress`, with count, rate and time left. A task's field `unit` names its rate, by default FPS."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        console = Console(stderr=True)
+        super().__init__(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            _Rate(),
+            progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            redirect_stdout=False,  # Rich would send results for a pipe to the terminal.
+            disable=quiet or not console.is_terminal,
+        )
+        self._writes_lines = not quiet and not console.is_terminal
+        self._ended = threading.Event()
+
+    def start(self) -> None:
+        if not self.disable:
+            super().start()
+        if self._writes_lines:
+            self._ended = threading.Event()
+            threading.Thread(target=self._write_lines, args=[self._ended], daemon=True).start()
+
+    def stop(self) -> None:
+        self._ended.set()
+        if not self.disable:
+            super().stop()
+
+    def _write_lines(self, ended: threading.Event) -> None:
+        start = time.monotonic()
+        while not ended.wait(min(max((time.monotonic() - start) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)):
+            for task in self.tasks:
+                if task.visible and not task.finished:
+                    self.console.out(line_for(task), highlight=False)
+
+
+def line_for(task: progress.Task) -> str:
+    """Such as "Frames: 120/480, 24.0 FPS, 0:00:15 left". What is not known yet is left out."""
+    parts = [f"{task.completed:.0f}" + (f"/{task.total:.0f}" if task.total else "")]
+    if task.speed:
+        parts.append(_rate_of(task))
+    if task.time_remaining:
+        parts.append(f"{timedelta(seconds=round(task.time_remaining))} left")
+    return f"{task.description}: {', '.join(parts)}"
+
+
+def _rate_of(task: progress.Task) -> str:
+    return f"{task.speed or 0:.1f} {task.fields.get('unit', 'FPS')}"
