@@ -4,8 +4,9 @@ import os
 
 from .engine import Engine
 from .errors import AccuracyError, BackendError, InputError, MamError
+from .live import Live
 
 # ONNX Runtime's own builds report usage over the network unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["AccuracyError", "BackendError", "Engine", "InputError", "MamError"]
+__all__ = ["AccuracyError", "BackendError", "Engine", "InputError", "Live", "MamError"]

@@ -4,11 +4,28 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .cuda.array import DeviceArray
 
 Array = np.ndarray | DeviceArray
+Map = NDArray[np.float32]
+
+
+class CudaArray(Protocol):
+    """A caller's array in GPU memory, from CuPy or pycuda."""
+
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+class DLPackArray(Protocol):
+    """A caller's array that may be in either memory, such as a torch tensor."""
+
+    def __dlpack_device__(self) -> Any: ...
+
+
+Pixels = DLPackArray | ArrayLike  # Their type does not say where they are, so neither does that of their maps.
 
 
 class Memory(Protocol):

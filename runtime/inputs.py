@@ -34,6 +34,12 @@ def check_clips(given: Any, memory: Memory, size: int) -> Array:
     return clips
 
 
+def check_host_frame(given: Any) -> np.ndarray:
+    frame = as_host_array(given)
+    check_frame_layout(frame.dtype, frame.shape)
+    return frame
+
+
 def check_frame_layout(dtype: np.dtype, shape: tuple[int, ...]) -> None:
     if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
         raise InputError(f"A frame is {dtype} {shape}. Give uint8 RGB (height, width, 3), not normalised.")

@@ -8,10 +8,17 @@ from .arrays import Array, Memory
 from .cuda.memory import GpuMemory
 from .errors import require
 from .images import resize
-from .inputs import as_host_array, check_frame_layout
+from .inputs import check_host_frame
 
 # Interpolation can pass 1 by a rounding error. Leaving room for it is much cheaper than clipping at full size.
 _JUST_BELOW_ONE = np.float32(1 - 2**-21)
+
+
+def to_frame_size(saliency: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A map, as floats in [0, 1] or as uint8, at a frame's height and width. One that has them is returned as it is."""
+    if saliency.shape == shape:
+        return saliency
+    return resize(saliency if saliency.dtype == np.uint8 else np.minimum(saliency, _JUST_BELOW_ONE), *shape)
 
 
 class Resizer(Protocol):
@@ -24,12 +31,11 @@ class Resizer(Protocol):
 
 class HostResizer:
     def to_network(self, given: Any, size: int) -> tuple[np.ndarray, tuple[int, ...]]:
-        frame = as_host_array(given)
-        check_frame_layout(frame.dtype, frame.shape)
+        frame = check_host_frame(given)
         return resize(frame, size, size), frame.shape[:2]
 
     def to_frame(self, result: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        return result.copy() if result.shape == shape else resize(np.minimum(result, _JUST_BELOW_ONE), *shape)
+        return result.copy() if result.shape == shape else to_frame_size(result, shape)
 
 
 def resizer_for(memory: Memory) -> Resizer:

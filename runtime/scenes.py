@@ -1,11 +1,13 @@
 """Noticing a scene cut. Only a few rows of each frame are read, so that it is quick and little leaves a GPU."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from .arrays import Array, Memory, middle_rows
+from .clips import CLIP_FRAMES
 
 SIDE = 32  # Of a thumbnail. Every engine's size is a multiple of it.
 
@@ -52,6 +54,26 @@ def contrast(picture: np.ndarray) -> float:
 def looks(frames: Array, memory: Memory) -> list[Look]:
     """Of frames (N, S, S, 3) at an engine's size."""
     return [Look.of_rows(rows) for rows in memory.read_rows(frames, SIDE)]
+
+
+def cuts_in_clips(clips: Array, memory: Memory) -> list[list[bool]]:
+    """For each of `clips` (B, 4, S, S, 3), whether there is a cut between each pair of neighbouring frames."""
+    found = looks(clips.reshape((len(clips) * CLIP_FRAMES, *clips.shape[2:])), memory)
+    by_clip = (found[start : start + CLIP_FRAMES] for start in range(0, len(found), CLIP_FRAMES))
+    return [[before.differs_from(after) for before, after in pairwise(clip)] for clip in by_clip]
+
+
+class CutFinder:
+    """Compares each frame of a video with the one before."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._before: Look | None = None
+
+    def comes_after_cut(self, pixels: Array) -> bool:
+        """For the next frame (S, S, 3), at an engine's size. The first comes after none."""
+        before, (self._before,) = self._before, looks(pixels.reshape((1, *pixels.shape)), self._memory)
+        return before is not None and before.differs_from(self._before)
 
 
 def is_cut(first: np.ndarray, second: np.ndarray) -> bool:

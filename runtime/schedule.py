@@ -1,24 +1,30 @@
-"""The order of an engine's runs, for a batch of clips and for a video."""
+"""The order of an engine's runs, for a batch of clips and for frames that come one by one."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice, pairwise
-from typing import NamedTuple
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from .arrays import Array, Memory
-from .clips import CLIP_FRAMES, Clip, cut_clips, cut_overlapping
+from .clips import CLIP_FRAMES, Clip, Cutter
 from .session import Session, Wait
 
+Tag = TypeVar("Tag")
 
-class Frame(NamedTuple):
-    """A frame at the network's size, the height and width that it had, and whether a scene cut comes before it."""
 
-    pixels: Array
-    shape: tuple[int, ...] = ()
-    after_cut: bool = False
+class Mapper(Protocol[Tag]):
+    """Turns the frames of a video into maps at the network's size, in order. Each comes back with its frame's tag.
+
+    The work is done while a result is iterated, so read each to its end before the next call.
+    """
+
+    def push(self, pixels: Array, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Any]]:
+        """Take a frame (S, S, 3), and give the maps that are now complete. No frame sees across a cut."""
+
+    def flush(self) -> Iterator[tuple[Tag, Any]]:
+        """Give the remaining maps. The next frame starts a new video."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +33,16 @@ class Schedule:
 
     session: Session
     memory: Memory
-    output: str
+    output: str = "saliency"
+
+    def mapper(self) -> Mapper[Any]:
+        return _FrameByFrame(self) if self.session.spec.stream else _ClipByClip(self)
 
     def run_clips(self, clips: Array, maps: Array) -> None:
         """Fill `maps` (B, ., S, S) from `clips` (B, 4, S, S, 3)."""
         spec = self.session.spec
         if spec.stream:
-            for clip, targets in zip(_items(clips), _items(maps), strict=True):
-                deque(self._steps(_items(clip), _items(targets)), maxlen=0)
+            self._run_as_videos(clips, dict.fromkeys(range(len(clips)), [False] * (CLIP_FRAMES - 1)), maps)
             return
         waits: list[Wait] = []
         cuts: list[list[bool]] = []
@@ -45,109 +53,148 @@ class Schedule:
                 cuts += self._find_cuts(clips[batch])
         for wait in waits:
             wait()
-        if any(map(any, cuts)):
-            self._run_shots_apart(clips, cuts, maps)
+        self._run_as_videos(clips, {index: found for index, found in enumerate(cuts) if any(found)}, maps)
 
-    def run_video(self, frames: Iterator[Frame]) -> Iterator[tuple[Frame, Array]]:
-        """Each frame with its map at the network's size."""
-        if self.session.spec.stream:
-            return self._frame_by_frame(frames)
-        return self._clip_by_clip(self._mark_cuts(frames) if self.session.spec.has_key_frames else frames)
-
-    def _find_cuts(self, clips: Array) -> list[list[bool]]:
-        """For each clip, whether there is a cut between each pair of neighbouring frames."""
-        from .scenes import looks  # OpenCV takes longer to import than all the rest.
-
-        with self.session.use():
-            found = looks(clips.reshape((len(clips) * CLIP_FRAMES, *clips.shape[2:])), self.memory)
-        by_clip = (found[start : start + CLIP_FRAMES] for start in range(0, len(found), CLIP_FRAMES))
-        return [[before.differs_from(after) for before, after in pairwise(clip)] for clip in by_clip]
-
-    def _mark_cuts(self, frames: Iterator[Frame]) -> Iterator[Frame]:
-        from .scenes import looks
-
-        previous = None
-        for frame in frames:
-            with self.session.use():
-                (look,) = looks(frame.pixels.reshape((1, *frame.pixels.shape)), self.memory)
-            yield frame._replace(after_cut=previous is not None and previous.differs_from(look))
-            previous = look
-
-    def _run_shots_apart(self, clips: Array, cuts: list[list[bool]], maps: Array) -> None:
-        """Replace the maps of the clips that have a cut, by running those clips as one video with cuts between them."""
-        chosen = [index for index, found in enumerate(cuts) if any(found)]
-        frames = (
-            Frame(pixels, after_cut=after_cut)
-            for index in chosen
-            for pixels, after_cut in zip(_items(_item(clips, index)), [True, *cuts[index]], strict=True)
-        )
-        results = (result for _, result in self._clip_by_clip(frames))
-        for index in chosen:
-            # A video's last frame has a motion map, and a clip's has none.
-            parts = list(islice(results, CLIP_FRAMES))[: maps.shape[1]]
-            with self.session.use():
-                self.memory.concatenate(parts, _item(maps, index))
-
-    def _clip_by_clip(self, frames: Iterable[Frame]) -> Iterator[tuple[Frame, Array]]:
-        cut = cut_overlapping if self.output == "motion" else cut_clips
-        clips = cut(frames, lambda _, frame: frame.after_cut)
-        under_way: deque[tuple[Wait, list[Clip[Frame]], Array]] = deque()
-        while (batch := list(islice(clips, self.session.spec.max_batch))) or under_way:
-            if batch:
-                wait, maps = self._submit(batch)
-                under_way.append((wait, batch, maps))
-            if not batch or len(under_way) == self.session.depth:
-                wait, done, maps = under_way.popleft()
-                wait()
-                for clip, results in zip(done, _items(maps), strict=True):
-                    yield from zip(clip.frames[clip.keep], _items(results[clip.keep]), strict=True)
-                    if self.output == "motion" and clip.ends:
-                        yield clip.frames[-1], self._no_motion()
-
-    def _submit(self, batch: list[Clip[Frame]]) -> tuple[Wait, Array]:
+    def start(self, clips: Sequence[Sequence[Array]]) -> tuple[Wait, Array]:
+        """Start one run on clips of four frames each. The maps (B, ., S, S) are complete after the wait."""
         spec = self.session.spec
         with self.session.use():
-            pixels = self.memory.empty(spec.inputs["clips"].at(len(batch)), np.uint8)
-            self.memory.concatenate([frame.pixels for clip in batch for frame in clip.frames], pixels)
-            maps = self.memory.empty(spec.outputs[self.output].at(len(batch)))
+            pixels = self.memory.empty(spec.inputs["clips"].at(len(clips)), np.uint8)
+            self.memory.concatenate([frame for clip in clips for frame in clip], pixels)
+            maps = self.memory.empty(spec.outputs[self.output].at(len(clips)))
         return self.session.submit({"clips": pixels}, {self.output: maps}), maps
 
-    def _frame_by_frame(self, frames: Iterator[Frame]) -> Iterator[tuple[Frame, Array]]:
-        waiting: deque[Frame] = deque()
-
-        def pixels() -> Iterator[Array]:
-            for frame in frames:
-                waiting.append(frame)
-                yield frame.pixels
-
-        for result in self._steps(pixels(), (self._new_map() for _ in count())):
-            yield waiting.popleft(), result
-        for frame in waiting:  # The last frame has no successor to move towards.
-            yield frame, self._no_motion()
-
-    def _steps(self, frames: Iterator[Array], targets: Iterator[Array]) -> Iterator[Array]:
-        """Run a stream engine over frames (S, S, 3), and yield each of `targets` (S, S) once it holds its map."""
-        with self.session.use() as backend:
-            states = [backend.state() for _ in range(3)]
-        delay = 2 if self.output == "motion" else 1
-        for t, frame in enumerate(_repeat_last(frames)):
-            inputs = {"frame": _as_batch(frame), "before": states[max(t - 2, 0) % 3], "current": states[(t - 1) % 3]}
-            outputs = {"next": states[t % 3]}
-            if t < delay:
-                self.session.submit(inputs, outputs)
-                continue
-            target = next(targets)
-            self.session.submit(inputs, outputs | {self.output: _as_batch(target)})()
-            yield target
-
-    def _new_map(self) -> Array:
+    def new_map(self) -> Array:
         with self.session.use():
             return self.memory.empty((self.session.spec.size, self.session.spec.size))
 
-    def _no_motion(self) -> Array:
+    def no_motion(self) -> Array:
         with self.session.use():
-            self.memory.zero(result := self._new_map())
+            self.memory.zero(result := self.new_map())
         return result
+
+    def _find_cuts(self, clips: Array) -> list[list[bool]]:
+        """For each clip, whether there is a cut between each pair of neighbouring frames."""
+        from .scenes import cuts_in_clips  # OpenCV takes longer to import than all the rest.
+
+        with self.session.use():
+            return cuts_in_clips(clips, self.memory)
+
+    def _run_as_videos(self, clips: Array, cuts: dict[int, list[bool]], maps: Array) -> None:
+        """Fill the maps of the clips that `cuts` names, by running each as a video with those cuts."""
+        mapper = self.mapper()
+
+        def results() -> Iterator[tuple[int, Array]]:
+            for index, found in cuts.items():
+                for pixels, after_cut in zip(_items(_item(clips, index)), [True, *found], strict=True):
+                    yield from mapper.push(pixels, index, after_cut)
+            yield from mapper.flush()
+
+        parts = []
+        for index, result in results():
+            parts.append(result)
+            if len(parts) == CLIP_FRAMES:
+                with self.session.use():  # A video's last frame has a motion map, and a clip's has none.
+                    self.memory.concatenate(parts[: maps.shape[1]], _item(maps, index))
+                parts = []
+
+
+class ClipQueue(Generic[Tag]):
+    """Gathers clips into batches, and keeps as many runs under way as the back end can overlap."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._batch: list[tuple[Sequence[Array], Tag]] = []
+        self._under_way: deque[tuple[Wait, Array, list[Tag]]] = deque()
+
+    def push(self, clip: Sequence[Array], tag: Tag) -> Iterator[tuple[Tag, Any]]:
+        """Give the maps (., S, S) of the clips that are now complete, each with its tag."""
+        self._batch.append((clip, tag))
+        if len(self._batch) == self._schedule.session.spec.max_batch:
+            yield from self._start_batch()
+
+    def flush(self) -> Iterator[tuple[Tag, Any]]:
+        if self._batch:
+            yield from self._start_batch()
+        while self._under_way:
+            yield from self._finish_oldest()
+
+    def _start_batch(self) -> Iterator[tuple[Tag, Array]]:
+        batch, self._batch = self._batch, []
+        self._under_way.append((*self._schedule.start([clip for clip, _ in batch]), [tag for _, tag in batch]))
+        if len(self._under_way) == self._schedule.session.depth:
+            yield from self._finish_oldest()
+
+    def _finish_oldest(self) -> Iterator[tuple[Tag, Array]]:
+        wait, maps, tags = self._under_way.popleft()
+        wait()
+        return zip(tags, _items(maps), strict=True)
+
+
+class _ClipByClip(Generic[Tag]):
+    """A clip engine's `Mapper`."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._is_motion = schedule, schedule.output == "motion"
+        self._cutter = Cutter[tuple[Array, Tag]](for_pairs=self._is_motion)
+        self._queue = ClipQueue[Clip[tuple[Array, Tag]]](schedule)
+
+    def push(self, pixels: Array, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Array]]:
+        ended = self._cutter.flush() if after_cut else []
+        return self._run(ended + self._cutter.push((pixels, tag)))
+
+    def flush(self) -> Iterator[tuple[Tag, Array]]:
+        yield from self._run(self._cutter.flush())
+        yield from self._by_frame(self._queue.flush())
+
+    def _run(self, clips: list[Clip[tuple[Array, Tag]]]) -> Iterator[tuple[Tag, Array]]:
+        for clip in clips:
+            yield from self._by_frame(self._queue.push([pixels for pixels, _ in clip.frames], clip))
+
+    def _by_frame(self, done: Iterator[tuple[Clip[tuple[Array, Tag]], Array]]) -> Iterator[tuple[Tag, Array]]:
+        for clip, maps in done:
+            tags = [tag for _, tag in clip.frames]
+            yield from zip(tags[: clip.kept], _items(maps), strict=False)
+            if self._is_motion and clip.ends:
+                yield tags[-1], self._schedule.no_motion()
+
+
+class _FrameByFrame(Generic[Tag]):
+    """A stream engine's `Mapper`. A step encodes one frame, and decodes an earlier one from the states."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._delay = schedule, 2 if schedule.output == "motion" else 1
+        with schedule.session.use() as backend:
+            self._states = [backend.state() for _ in range(3)]
+        self._waiting: deque[Tag] = deque()
+        self._last: Array | None = None
+        self._steps = 0
+
+    def push(self, pixels: Array, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Array]]:
+        if after_cut:
+            yield from self.flush()
+        self._waiting.append(tag)
+        self._last = pixels
+        yield from self._step(pixels)
+
+    def flush(self) -> Iterator[tuple[Tag, Array]]:
+        if self._last is not None:
+            yield from self._step(self._last)  # The last frame is its own successor.
+        self._last, self._steps = None, 0
+        if self._waiting:  # It has nothing to move towards.
+            yield self._waiting.popleft(), self._schedule.no_motion()
+
+    def _step(self, pixels: Array) -> Iterator[tuple[Tag, Array]]:
+        t, states, schedule = self._steps, self._states, self._schedule
+        self._steps += 1
+        inputs = {"frame": _as_batch(pixels), "before": states[max(t - 2, 0) % 3], "current": states[(t - 1) % 3]}
+        outputs = {"next": states[t % 3]}
+        if t < self._delay:
+            schedule.session.submit(inputs, outputs)
+            return
+        result = schedule.new_map()
+        schedule.session.submit(inputs, outputs | {schedule.output: _as_batch(result)})()
+        yield self._waiting.popleft(), result
 
 
 def _item(array: Array, index: int) -> Array:
@@ -161,12 +208,3 @@ def _items(array: Array) -> Iterator[Array]:
 def _as_batch(picture: Array) -> Array:
     """As a stream engine's tensors are: one clip of one frame."""
     return picture.reshape((1, 1, *picture.shape))
-
-
-def _repeat_last(frames: Iterator[Array]) -> Iterator[Array]:
-    """The last frame is its own successor."""
-    frame = None
-    for frame in frames:
-        yield frame
-    if frame is not None:
-        yield frame

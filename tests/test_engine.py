@@ -16,7 +16,7 @@ import runtime
 from runtime import BackendError, Engine, InputError
 from runtime.backends.pytorch import _load
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
-from runtime.clips import cut_clips, cut_overlapping
+from runtime.clips import Cutter
 from runtime.images import resize
 
 from .helpers import noise, python, reference
@@ -50,7 +50,7 @@ def stream_engine(exported):
 
 
 def test_the_public_api_is_small():
-    assert runtime.__all__ == ["AccuracyError", "BackendError", "Engine", "InputError", "MamError"]
+    assert runtime.__all__ == ["AccuracyError", "BackendError", "Engine", "InputError", "Live", "MamError"]
 
 
 def test_any_batch_equals_pytorch(any_engine, small_ckpt):
@@ -100,26 +100,22 @@ def test_clip_engine_gives_each_frame_the_motion_towards_its_successor(toy, leng
 
 
 @seeded
-@given(st.lists(st.integers(1, 14), max_size=6), st.sampled_from([cut_clips, cut_overlapping]))
-def test_no_clip_crosses_a_cut_and_every_frame_is_kept_once(lengths, cut):
-    frames = [(scene, t) for scene, length in enumerate(lengths) for t in range(length)]
-    clips = list(cut(iter(frames), lambda a, b: a[0] != b[0]))
-    for clip in clips:
-        scene, first = clip.frames[0]
-        assert clip.frames == [(scene, min(first + t, lengths[scene] - 1)) for t in range(4)]
-        assert clip.ends == (clip.frames[-1] == (scene, lengths[scene] - 1))
-        if cut is cut_clips:  # As the authors cut: from multiples of four, and the last on the final four frames.
-            assert first == max(lengths[scene] - 4, 0) if clip.ends else first % 4 == 0
-    last_is_apart = cut is cut_overlapping
-    assert [f for c in clips for f in c.frames[c.keep] + (c.frames[-1:] if last_is_apart and c.ends else [])] == frames
-
-
-@seeded
-@given(st.lists(st.booleans(), max_size=40), st.sampled_from([cut_clips, cut_overlapping]))
-def test_cutting_reads_at_most_two_clips_ahead(cuts, cut):
-    taken = []
-    frames = (taken.append(index) or index for index in range(len(cuts)))
-    assert all(len(taken) - clip.frames[0] <= 8 for clip in cut(frames, lambda _, index: cuts[index]))
+@given(st.lists(st.integers(0, 14), max_size=6), st.booleans())
+def test_every_frame_of_each_shot_is_kept_once_and_soon(lengths, for_pairs):
+    cutter = Cutter(for_pairs)
+    for length in lengths:
+        given_out = [(t, clip) for t in range(length) for clip in cutter.push(t)]
+        given_out += [(length - 1, clip) for clip in cutter.flush()]
+        kept = []
+        for newest, clip in given_out:
+            first = clip.frames[0]
+            assert clip.frames == [min(first + t, length - 1) for t in range(4)]
+            assert clip.ends == (clip.frames[-1] == length - 1)
+            assert newest - first < 8
+            if not for_pairs:  # As the authors cut: from multiples of four, and the last on the final four frames.
+                assert first == max(length - 4, 0) if clip.ends else first % 4 == 0
+            kept += clip.frames[: clip.kept] + (clip.frames[-1:] if for_pairs and clip.ends else [])
+        assert kept == list(range(length))
 
 
 def test_a_stream_engines_map_is_one_frame_behind(stream_engine):
@@ -248,8 +244,8 @@ def test_a_forked_child_works_or_is_refused_and_always_ends(exported, library, o
 
 def test_an_engine_that_was_running_at_the_fork_is_refused_and_closes(toy):
     engine = Engine(toy, "cpu", 1, "onnxruntime")
-    (busy := engine._session.use()).__enter__()
-    engine._session.inherit()
+    (busy := engine.session.use()).__enter__()
+    engine.session.inherit()
     with pytest.raises(InputError, match="forked"):
         engine(noise(4, 64, 64))
     engine.close()

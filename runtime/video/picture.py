@@ -5,10 +5,12 @@ from fractions import Fraction
 from typing import cast
 
 import av
+import cv2
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from ..images import resize
+from ..refinement import Window
 
 # FFmpeg's numbers for colour matrices and ranges.
 RGB, BT709, UNSPECIFIED, BT601 = 0, 1, 2, 5
@@ -19,7 +21,10 @@ _PRECISE = 0x4 | 0x40000 | 0x2000  # swscale's bicubic, accurate_rnd and full_ch
 
 @dataclass(frozen=True)
 class Picture:
-    """`frame` is upright, progressive, SDR, 8-bit and planar, with its matrix and range stated."""
+    """`frame` is upright, progressive, SDR, 8-bit and planar, with its matrix and range stated.
+
+    It is a `View` for refinement.
+    """
 
     frame: av.VideoFrame
     pts: int
@@ -33,14 +38,30 @@ class Picture:
     def seconds(self) -> float:
         return float(self.pts * self.time_base)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.frame.height, self.frame.width
+
     def for_network(self, size: int) -> np.ndarray:
-        """uint8 RGB (size, size, 3). Resizing commutes with the colour matrix, so only this image is converted."""
-        small = [resize(plane, size, size) for plane in planes(self.frame)]
+        """uint8 RGB (size, size, 3)."""
+        return self.rgb(Window.whole(self.shape), (size, size))
+
+    def rgb(self, window: Window, shape: tuple[int, int]) -> np.ndarray:
+        """A window, resized to `shape`. Resizing commutes with the colour matrix, so only the result is converted."""
+        parts = self._resized_planes(window, shape)
         if self.frame.format.is_rgb:
-            return np.stack([small[2], small[0], small[1]], 2)
-        frame = av.VideoFrame.from_ndarray(np.stack(small), "yuv444p")
+            return cv2.merge([parts[2], parts[0], parts[1]])
+        frame = av.VideoFrame.from_ndarray(np.stack(parts), "yuv444p")
         frame.colorspace, frame.color_range = self.frame.colorspace, self.frame.color_range
         return convert(frame, "rgb24", RGB).to_ndarray()
+
+    def luma_chroma(self, window: Window, shape: tuple[int, int]) -> np.ndarray:
+        if self.frame.format.is_rgb:
+            return cv2.cvtColor(self.rgb(window, shape), cv2.COLOR_RGB2YCrCb)
+        return cv2.merge(self._resized_planes(window, shape))
+
+    def _resized_planes(self, window: Window, shape: tuple[int, int]) -> list[np.ndarray]:
+        return [resize(window.of_plane(plane, self.shape), *shape) for plane in planes(self.frame)]
 
 
 def planes(frame: av.VideoFrame) -> list[np.ndarray]:

@@ -1,38 +1,25 @@
-"""Running an engine on one shot at a time, so that no frame sees across a scene cut."""
+"""Marking where each shot of a video starts, so that no frame sees across a scene cut."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import HostMemory
-from ..scenes import Look, looks
+from ..scenes import CutFinder
 from .picture import Picture
 
 
 class ShotFrame(NamedTuple):
-    """A picture, its pixels at the network's size, and the number of its shot."""
+    """A picture, its pixels at the network's size, and whether it starts a shot other than the first."""
 
     picture: Picture
     pixels: np.ndarray
-    shot: int
+    after_cut: bool
 
 
-def number_shots(pictures: Iterable[Picture], size: int) -> Iterator[ShotFrame]:
-    shot = 0
-    before: Look | None = None
-    for picture in pictures:
+def mark_cuts(pictures: Iterable[Picture], size: int) -> Iterator[ShotFrame]:
+    cuts = CutFinder(HostMemory())
+    for number, picture in enumerate(pictures):
         pixels = picture.for_network(size)
-        (look,) = looks(pixels[None], HostMemory())
-        shot += picture.stands_alone or (before is not None and before.differs_from(look))
-        before = look
-        yield ShotFrame(picture, pixels, shot)
-
-
-def shot_by_shot(
-    frames: Iterable[ShotFrame], stream: Callable[[Iterator[np.ndarray]], Iterator[np.ndarray]]
-) -> Iterator[np.ndarray]:
-    """`stream` gets each shot as a video of its own."""
-    for _, shot in groupby(frames, lambda frame: frame.shot):
-        yield from stream(frame.pixels for frame in shot)
+        yield ShotFrame(picture, pixels, cuts.comes_after_cut(pixels) or (picture.stands_alone and number > 0))

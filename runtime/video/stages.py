@@ -4,7 +4,8 @@
        `----------------------sound-------------------------^
 
 The reader alone touches the input and the caller alone the output. Sound takes the short way, so that it never piles
-up while the network waits for the rest of a clip.
+up while the network waits for the rest of a clip. The caller also does the full-size work on each map, beside the
+network.
 """
 
 from collections import deque
@@ -12,26 +13,31 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
 from ..engine import Engine
+from .finders import Finder, finder_for
 from .picture import Picture
 from .reading.sound import Sound, picture_first
 from .reading.source import Header, Source
 from .settings import Settings
-from .shots import ShotFrame, number_shots, shot_by_shot
+from .shots import ShotFrame, mark_cuts
 from .threads import Channel, Stopped, unless_stopped
 
 DEPTH = 4
 
 Items = Generator[Picture | Sound, None, None]
+Ready = tuple[ShotFrame, Any]  # With what a `Finder` found in it.
 
 
 @dataclass(frozen=True)
 class Mapped:
-    """A picture with its map, and whether a scene cut comes before it. None comes before the first picture."""
+    """A picture with its map, and whether a scene cut comes before it. None comes before the first picture.
+
+    The map is small and float32. Only a refined one that will be drawn is uint8, at the picture's size.
+    """
 
     picture: Picture
     saliency: np.ndarray
@@ -67,11 +73,17 @@ def add_maps(
     items: Items, engine: Engine, settings: Settings, stopped: Stopped
 ) -> Generator[Mapped | Sound, None, None]:
     """Each picture with its map, and the sound. If the input fails or is `stopped`, what was read still comes first."""
-    pictures, results = Channel[ShotFrame](DEPTH), Channel[Mapped | Sound](DEPTH)
+    finder = finder_for(engine, settings)
+    pictures, results = Channel[ShotFrame](DEPTH), Channel[Ready | Sound](DEPTH)
     reader = pictures.feed(_split(items, engine.spec.size, results))
-    network = results.feed(_infer(pictures.receive(stopped), engine, settings.mode == "motion"))
+    network = results.feed(_infer(pictures.receive(stopped), finder))
     try:
-        yield from results.receive()
+        for result in results.receive():
+            if isinstance(result, Sound):
+                yield result
+            else:
+                frame, found = result
+                yield Mapped(frame.picture, finder.finish(found), frame.after_cut)
     finally:
         pictures.abandon()
         results.abandon()
@@ -79,7 +91,7 @@ def add_maps(
         reader.join(1)  # It may be waiting for a camera or the network. It closes the input once that returns.
 
 
-def _split(items: Items, size: int, results: Channel[Mapped | Sound]) -> Iterator[ShotFrame]:
+def _split(items: Items, size: int, results: Channel[Ready | Sound]) -> Iterator[ShotFrame]:
     def pictures() -> Iterator[Picture]:
         for item in items:
             if isinstance(item, Sound):
@@ -88,26 +100,23 @@ def _split(items: Items, size: int, results: Channel[Mapped | Sound]) -> Iterato
                 yield item
 
     with closing(items):
-        yield from number_shots(pictures(), size)
+        yield from mark_cuts(pictures(), size)
 
 
-def _infer(pictures: Iterator[ShotFrame], engine: Engine, motion: bool) -> Iterator[Mapped]:
+def _infer(frames: Iterator[ShotFrame], finder: Finder) -> Iterator[Ready]:
     waiting: deque[ShotFrame] = deque()
     failure: Exception | None = None
 
-    def frames() -> Iterator[ShotFrame]:
+    def until_failure() -> Iterator[ShotFrame]:
         nonlocal failure
         try:
-            for frame in pictures:
-                waiting.append(frame)
-                yield frame
+            yield from frames
         except Exception as error:  # Raised once the frames that the engine still holds have their maps.
             failure = error
 
-    shot = None
-    for saliency in shot_by_shot(frames(), engine.stream_motion if motion else engine.stream):
-        frame = waiting.popleft()
-        yield Mapped(frame.picture, saliency, after_cut=shot not in (None, frame.shot))
-        shot = frame.shot
+    for frame in until_failure():
+        waiting.append(frame)
+        yield from ((waiting.popleft(), found) for found in finder.push(frame))
+    yield from ((waiting.popleft(), found) for found in finder.flush())
     if failure:
         raise failure

@@ -5,13 +5,15 @@ import cv2
 import numpy as np
 
 from ...images import resize
+from ...refinement.foreground import Rim
+from ...resizing import to_frame_size
 from ..picture import FULL, LIMITED, RGB, Picture, convert, planes
 from ..settings import MAP_MODES, Settings
 from .backdrop import Backdrop
 
 TINT, TINT_STRENGTH = "#ff3050", 0.5
 GREEN_SCREEN = "#00b140"
-BLUR = 1 / 60  # Of the frame's longer side.
+BLUR = 1 / 60  # Of the frame's longer side, at strength 1.
 FAINTEST = 26  # Of 255. What is no more opaque than this is hard to see, but its colours could be brought back.
 
 _TO_LIMITED = np.linspace(16, 235, 256).round().astype(np.uint8)
@@ -23,6 +25,8 @@ class Renderer:
     def __init__(self, settings: Settings, layout: str, matrix: int) -> None:
         self.mode, self.layout, self.matrix = settings.mode, layout, matrix
         self._is_map = self.mode in MAP_MODES
+        self._cleans_edges = self.mode in ("cutout", "replace") and not settings.raw
+        self._blur = settings.blur or 1
         self.pixel_format = layout
         if self.mode == "cutout":
             self.pixel_format = layout.replace("yuv", "yuva").replace("gbr", "gbra")
@@ -34,21 +38,23 @@ class Renderer:
         self._black = (0, 0, 0) if matrix == RGB else (16, 128, 128)
 
     def __call__(self, picture: Picture, saliency: np.ndarray) -> av.VideoFrame:
+        """`saliency` has any size, and is uint8 or floats in [0, 1]."""
         # A new frame also carries none of the source's side data, such as its rotation or EXIF.
         frame = av.VideoFrame(picture.frame.width, picture.frame.height, self.pixel_format)
         frame.colorspace, frame.color_range = self.matrix, FULL if self.matrix == RGB else LIMITED
         targets = planes(frame)
-        small = cv2.convertScaleAbs(saliency, alpha=255 * (TINT_STRENGTH if self.mode == "overlay" else 1))
+        scale = (1 if saliency.dtype == np.uint8 else 255) * (TINT_STRENGTH if self.mode == "overlay" else 1)
+        grey = saliency if scale == 1 else cv2.convertScaleAbs(saliency, alpha=scale)
         if self._is_map:
-            targets[0][:] = resize(small if self.matrix == RGB else cv2.LUT(small, _TO_LIMITED), *targets[0].shape)
+            targets[0][:] = to_frame_size(grey if self.matrix == RGB else cv2.LUT(grey, _TO_LIMITED), picture.shape)
             for chroma in targets[1:]:
                 chroma[:] = 128
             return frame
         sources = planes(convert(picture.frame, self.layout, self.matrix))
-        alphas = {shape: resize(small, *shape) for shape in {plane.shape for plane in sources}}
-        if self.mode != "overlay":
-            for alpha in alphas.values():
-                cv2.threshold(alpha, FAINTEST, 0, cv2.THRESH_TOZERO, alpha)
+        alphas = {shape: self._alpha(grey, shape) for shape in {plane.shape for plane in sources}}
+        if self._cleans_edges:
+            rims = {shape: Rim(alpha) for shape, alpha in alphas.items()}
+            sources = [rims[source.shape].cleaned(source) for source in sources]
         for index, (source, target) in enumerate(zip(sources, targets, strict=False)):
             alpha = alphas[source.shape]
             if self.mode == "cutout":
@@ -56,14 +62,18 @@ class Renderer:
                 target[:] = self._black[index]
                 cv2.copyTo(source, alpha, target)
             elif self.mode == "blur":
-                _blend(source, _blurred(source, saliency), alpha, target)
+                _blend(source, _blurred(source, grey, self._blur), alpha, target)
             else:
-                backdrop = self.backdrop.at(picture.seconds, *sources[0].shape)[index]
+                backdrop = self.backdrop.at(picture.seconds, *picture.shape)[index]
                 front, back = (backdrop, source) if self.mode == "overlay" else (source, backdrop)
                 _blend(front, back, alpha, target)
         if self.mode == "cutout":
-            targets[3][:] = alphas[targets[3].shape]
+            targets[3][:] = alphas[picture.shape]
         return frame
+
+    def _alpha(self, grey: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        alpha = to_frame_size(grey, shape)
+        return alpha if self.mode == "overlay" else cv2.threshold(alpha, FAINTEST, 0, cv2.THRESH_TOZERO)[1]
 
 
 def _blend(front: np.ndarray, back: np.ndarray, alpha: np.ndarray, target: np.ndarray) -> None:
@@ -79,11 +89,11 @@ def _blend(front: np.ndarray, back: np.ndarray, alpha: np.ndarray, target: np.nd
         )
 
 
-def _blurred(plane: np.ndarray, saliency: np.ndarray) -> np.ndarray:
+def _blurred(plane: np.ndarray, grey: np.ndarray, strength: float) -> np.ndarray:
     """The background alone, blurred at a small size. Leaving the object out keeps its colours from making a halo."""
-    shrink = max(max(plane.shape) // 240, 1)
+    shrink = max(int(max(plane.shape) * min(strength, 1)) // 240, 1)
     size = max(plane.shape[1] // shrink, 1), max(plane.shape[0] // shrink, 1)
-    weight = 1.001 - cv2.resize(saliency, size)
+    weight = 1.001 - cv2.resize(grey, size) / np.float32(255)
     small = cv2.resize(plane, size, interpolation=cv2.INTER_AREA).astype(np.float32) * weight
-    total, count = (cv2.GaussianBlur(values, (0, 0), BLUR * max(size)) for values in (small, weight))
+    total, count = (cv2.GaussianBlur(values, (0, 0), strength * BLUR * max(size)) for values in (small, weight))
     return resize(cv2.convertScaleAbs(cv2.divide(total, count)), *plane.shape)

@@ -1,0 +1,13 @@
+"""Refinement: from a video's frames to steady maps whose edges follow the picture, with any engine.
+
+    frames -> `second_look` (`following` picks the window) -> `steadying` -> `edges` -> full-size maps
+
+`foreground` then takes the old background out of the colours at those edges, for a cut-out.
+"""
+
+from .edges import fit_edges
+from .patch import Found
+from .refiner import Refiner
+from .views import RgbView, View, Window
+
+__all__ = ["Found", "Refiner", "RgbView", "View", "Window", "fit_edges"]
