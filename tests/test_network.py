@@ -10,7 +10,7 @@ from benchmarks.macs import deployed_gmacs, reference_gmacs
 from export.deploy import deploy
 from mamnet import checkpoint
 from mamnet.network import MMN, Features, neighbours, resize
-from mamnet.resize_conv import STRIDES, ResizeConv
+from mamnet.resize_conv import STRIDES, ResizeConv, kernels_of
 from runtime.backends.onnxruntime import cpu_session
 from runtime.backends.onnxruntime.winograd import use_winograd
 from runtime.spec import Spec
@@ -53,8 +53,8 @@ def test_mixing_before_resizing_is_exact_up_to_the_border(size, frames):
     maps = [torch.randn(2, 64, size // stride, size // stride) for stride in STRIDES * frames]
     weight, bias = torch.randn(5, 192 * frames, 3, 3) / 40, torch.randn(5)
     expected = F.conv2d(torch.cat([resize(level, (size, size)) for level in maps], 1), weight, bias, padding=1)
-    result = ResizeConv(size)([torch.cat(maps[i::3], 1) for i in range(3)], ResizeConv.taps(weight), bias)
-    torch.testing.assert_close(result.permute(0, 3, 1, 2), expected, atol=1e-4, rtol=0)
+    result = ResizeConv(size)([torch.cat(maps[i::3], 1) for i in range(3)], kernels_of(weight, bias))
+    torch.testing.assert_close(result, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("share_deep", "source"), [(1, [0, 1, 2, 3]), (2, [1, 1, 2, 2]), (4, [1, 1, 1, 1])])

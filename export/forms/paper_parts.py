@@ -7,18 +7,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mamnet.network import WIDTH, DecoderStage, Head, resize
-from mamnet.resize_conv import ResizeConv
+from mamnet.resize_conv import BLOCK, ResizeConv, framed, from_each_edge, kernels_of
 from runtime.clips import CLIP_FRAMES
 
 
+def convolution(weight: Tensor, bias: Tensor, padding: tuple[int, int] = (0, 0), groups: int = 1) -> nn.Conv2d:
+    outputs, inputs, height, width = weight.shape
+    conv = nn.Conv2d(inputs * groups, outputs, (height, width), padding=padding, groups=groups, device="meta")
+    conv.weight, conv.bias = nn.Parameter(weight.contiguous()), nn.Parameter(bias)
+    return conv
+
+
 def stack_convs(convs: Sequence[nn.Conv2d]) -> nn.Conv2d:
-    """Convolutions of one input, as a single convolution."""
-    weight = torch.cat([conv.weight for conv in convs])
-    outputs, inputs, kernel, _ = weight.shape
-    stacked = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, device="meta")
-    stacked.weight = nn.Parameter(weight)
-    stacked.bias = nn.Parameter(torch.cat([conv.get_parameter("bias") for conv in convs]))
-    return stacked
+    """3x3 convolutions of one input, as a single convolution."""
+    weight, bias = (torch.cat([conv.get_parameter(name) for conv in convs]) for name in ("weight", "bias"))
+    return convolution(weight, bias, padding=(1, 1))
 
 
 def for_each_frame(x: Tensor) -> Tensor:
@@ -51,30 +54,39 @@ class PairedStage(nn.Module):
 
 
 class MixedHead(nn.Module):
-    """A `Head` that mixes channels before it resizes. Three levels (N, ., h, h) -> logits (N, S, S)."""
+    """A `Head` that mixes channels before it resizes. Three levels (N, ., h, h) -> logits (N, 1, S, S)."""
 
     def __init__(self, head: Head, size: int) -> None:
         super().__init__()
         first, *rest = head.units
-        self.taps = nn.ParameterList(
-            tap.contiguous().clone() for tap in ResizeConv.taps(first.get_parameter("conv.weight"))
-        )
-        self.bias = first.get_parameter("conv.bias")
         self.resize_conv = ResizeConv(size)
-        self.rest = nn.Sequential(*rest)
-        self.out_taps = nn.Parameter(head.out.weight[0].flatten(1).T.contiguous())
-        self.out_bias = head.out.get_parameter("bias")
+        kernels = kernels_of(first.get_parameter("conv.weight"), first.get_parameter("conv.bias"))
+        self.first = nn.ParameterDict({name: kernel.contiguous() for name, kernel in kernels.items()})
+        self.rest = nn.Sequential(*rest, head.out) if rest else None
+        self.out = None if rest else _BlockOutput(head.out)
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        x = F.relu(self.resize_conv(maps, list(self.taps), self.bias))
+        kernels = dict(self.first.items())
         if self.rest:
-            x = self.rest(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        # Kernels pad a single output channel to eight or more. The nine taps as channels waste far less.
-        size = self.resize_conv.size
-        taps = self.out_taps @ x.reshape(-1, size * size, x.shape[3]).transpose(1, 2)
-        # With a zero border and laid out flat, each tap's shifted plane is one contiguous run.
-        row, plane = size + 2, (size + 3) * (size + 2)
-        taps = F.pad(taps.reshape(-1, 9, size, size), (1, 1, 1, 2)).reshape(-1, 9 * plane)
-        starts = (tap * plane + tap // 3 * row + tap % 3 for tap in range(9))
-        logits = sum((taps[:, start : start + size * row] for start in starts), self.out_bias)
-        return logits.reshape(-1, size, row)[..., :size]
+            return self.rest(F.relu(self.resize_conv(maps, kernels)))
+        assert self.out
+        return self.out(F.relu(self.resize_conv.blocks(maps, kernels)), F.relu(self.resize_conv.border(maps, kernels)))
+
+
+class _BlockOutput(nn.Module):
+    """A 3x3 convolution to one channel that reads `ResizeConv`'s blocks and border as they are, with no copy."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        weight, bias = conv.weight, conv.get_parameter("bias")
+        # Each 4x4 pixels of the output lie amid 2x2 blocks, and begin at pixel 2.
+        placed = torch.cat([F.pad(weight, (2 + x, 3 - x, 2 + y, 3 - y)) for y in range(BLOCK) for x in range(BLOCK)])
+        self.blocks = convolution(F.pixel_unshuffle(placed, BLOCK), bias.repeat(BLOCK**2))
+        # The outermost line lacks the row of taps that falls outside the picture.
+        lines = [taps for turned in from_each_edge(weight) for taps in (F.pad(turned, (0, 0, -1, 1)), turned)]
+        by_line = torch.cat(lines).transpose(1, 2).flatten(1, 2)[:, :, None]
+        self.border = convolution(by_line, bias.repeat(len(lines)), padding=(0, 1), groups=4)
+
+    def forward(self, blocks: Tensor, border: Tensor) -> Tensor:
+        lines = self.border(border).reshape(-1, 4, 2, 1, border.shape[3])
+        return framed(F.pixel_shuffle(self.blocks(blocks), BLOCK), lines)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ...folding import fold_batch_norm
 from ...losses import motion_loss, saliency_loss
 from ...network import MMN, WIDTH, Features, Head, Unit, resize
-from ...resize_conv import STRIDES, ResizeConv
+from ...resize_conv import STRIDES, ResizeConv, kernels_of
 from .batches import Batch, collate
 
 
@@ -67,7 +67,7 @@ class Objective(nn.Module):
             return resize(_draft(head, maps), (self.size, self.size))
         first, *rest = head.units
         assert isinstance(first, Unit)
-        x = F.relu(first.bn(self.resize_conv(maps, ResizeConv.taps(first.conv.weight)).permute(0, 3, 1, 2)))
+        x = F.relu(first.bn(self.resize_conv(maps, kernels_of(first.conv.weight))))
         return head.out(nn.Sequential(*rest)(x))
 
 
