@@ -292,7 +292,9 @@ def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(two_nodes, toy, man
 
 def placed(toy, device, gpus):
     nodes = [{"NodeID": str(i + 1) * 56, "Resources": {"CPU": 4.0, "GPU": count}} for i, count in enumerate(gpus)]
-    return place_workers(Worker(toy, "", Settings(), False, device), nodes)
+    return place_workers(
+        Worker(engine_path=toy, engine_digest="", settings=Settings(), overwrite=False, device=device), nodes
+    )
 
 
 def test_ray_runs_on_the_gpu_that_was_named_in_each_node_that_has_it(toy):

@@ -75,7 +75,8 @@ def test_hdr_is_mapped_to_sdr(tmp_path, transfer):
         ffmpeg("-i", master, "-vf", to_hdr, *tags, "-crf", 5, tmp_path / name)
 
     def hues(path):  # Tone mapping leaves room for highlights, so brightness is no measure of it.
-        return seen(path) / seen(path).mean()
+        frames = seen(path)
+        return frames / frames.mean()
 
     mapped, unmapped = (np.abs(hues(tmp_path / name) - hues(master)).mean() for name in ("hdr.mp4", "unmapped.mp4"))
     assert mapped < 0.7 * unmapped

@@ -102,7 +102,7 @@ def test_what_is_on_the_disk_plays_at_any_moment(engine, broadcast, tmp_path, na
 def test_after_kill_9_the_recording_plays_and_the_next_run_keeps_it(toy, engine, broadcast, tmp_path):
     path = tmp_path / "a.mp4"
     with serving(broadcast, stall=True) as port:
-        command = [BIN / "mam-run", f"tcp://127.0.0.1:{port}", "--engine", toy, "-o", path]
+        command = [BIN / "mam-run", f"tcp://127.0.0.1:{port}", "--engine", toy, "-o", path, "--raw"]
         with subprocess.Popen(command) as run:
             while run.poll() is None and not (path.exists() and path.read_bytes().count(b"moof") >= 8):
                 time.sleep(0.05)

@@ -101,7 +101,7 @@ def test_boxes_and_motion(engine, video, tmp_path):
 
 
 def test_png_masks_of_a_frame_folder_are_the_engines_under_the_frames_names(engine, data_set, tmp_path):
-    process(data_set / "video0/Imgs", tmp_path / "masks", engine, Settings("mask", "png"))
+    process(data_set / "video0/Imgs", tmp_path / "masks", engine, Settings("mask", "png", raw=True))
     assert sorted(path.name for path in (tmp_path / "masks").iterdir()) == [f"{t:05d}.png" for t in range(8)]
     assert np.abs(read_pngs(tmp_path / "masks") - 255 * np.array(list(engine.stream(FRAMES[:8])))).max() <= 1.5
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..backends import check_device
-from ..files import StrPath, remove_leftovers
+from ..errors import UsageError
+from ..files import STANDARD_STREAM, StrPath, remove_leftovers
 from ..spec import read_spec
 from .batches import ledger
 from .batches.cluster import spread
@@ -17,7 +18,7 @@ from .batches.worker import Outcome, Worker, in_two_rounds
 from .job import Progress, log, no_progress
 from .reading.discovery import describe_passed_over
 from .reading.locations import is_file, location_of
-from .settings import Settings
+from .settings import Library, Settings
 
 __all__ = ["Outcome", "process_all"]
 
@@ -32,16 +33,28 @@ def process_all(
     threads: int | None = None,
     ray: str | None = None,
     progress: Progress = no_progress,
+    *,
+    library: Library | None = None,
 ) -> Iterator[Outcome]:
     """Yield each input's outcome. `inputs` are files, folder trees, cameras or URLs. `ray` is an address or "local"."""
     settings, path = settings or Settings(), Path(engine).absolute()
     check_device(device)
+    if ray and STANDARD_STREAM in inputs:
+        raise UsageError("Ray's workers cannot read standard input. Leave out --ray, or name a file.")
     spec = read_spec(path)
     if settings.mode == "motion":
         spec.require_motion()
     if settings.background and is_file(settings.background):
         settings = replace(settings, background=str(Path(settings.background).resolve()))
-    worker = Worker(path, hashlib.sha256(path.read_bytes()).hexdigest(), settings, overwrite, device, threads)
+    worker = Worker(
+        engine_path=path,
+        engine_digest=hashlib.sha256(path.read_bytes()).hexdigest(),
+        settings=settings,
+        overwrite=overwrite,
+        device=device,
+        threads=threads,
+        library=library,
+    )
 
     def is_done(task: Task) -> bool:
         outcome = worker.outcome_without_work(task)

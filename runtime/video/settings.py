@@ -10,6 +10,7 @@ from ..errors import UsageError
 
 Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes", "crop"]
 Format = Literal["mp4", "webm", "mov", "png", "jsonl"]
+Library = Literal["onnxruntime", "openvino"]
 
 MODES, FORMATS = get_args(Mode), get_args(Format)
 MAP_MODES = ("mask", "motion")
@@ -72,6 +73,11 @@ class Settings:
         if self.format or self.mode == "boxes":
             return self.format or "jsonl"
         return "png" if is_image else "webm" if self.mode == "cutout" else "mp4"
+
+
+def mode_for(format: str | None) -> Mode:
+    """The mode when none is given: the only one that fits this format or suffix, or else the default."""
+    return "boxes" if format == "jsonl" else "overlay"
 
 
 def parse_aspect(text: str) -> Fraction:

@@ -43,6 +43,7 @@ def place_workers(worker: Worker, nodes: Sequence[dict[str, Any]]) -> tuple[Work
     """The worker as the nodes will run it, and Ray's options for each actor."""
     gpus = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in nodes}
     device = "cpu" if read_spec(worker.engine_path).cpu_only else worker.device
+    device = device or ("cpu" if worker.library == "openvino" else None)
     places: list[dict[str, Any]]
     if device and device.startswith("cuda:"):
         # Ray cannot reserve a GPU by its number, so these actors reserve none, and are shown all of their node's.

@@ -10,12 +10,14 @@ from typing import Literal
 from ...engine import Engine
 from ...errors import MamError, describe, first_line
 from ...files import BusyError, claim
-from ..job import Conversion, Progress, no_progress
+from ..job import Conversion, Progress, Run, no_progress
 from ..reading.locations import is_url
-from ..settings import Settings
+from ..settings import Library, Settings
 from ..writing.target import Target
 from .ledger import Record
 from .naming import Task
+
+Status = Literal["done", "skipped", "stale", "failed"]
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,14 @@ class Outcome:
     """`skipped` means that the output was there and up to date. With `done`, `message` says what was left out."""
 
     task: Task
-    status: Literal["done", "skipped", "stale", "failed"]
+    status: Status
     message: str = ""
     frames: int = 0
     busy: bool = False  # It failed only because another run is writing the same output.
     damaged_frames: int = 0  # Of `frames`, those that were concealed.
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Worker:
     """Does tasks with one engine, which it opens on first need. One bad input never raises, however it fails."""
 
@@ -40,10 +42,11 @@ class Worker:
     overwrite: bool
     device: str | None = None
     threads: int | None = None
+    library: Library | None = None
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.engine_path, self.device, self.threads)
+        return Engine(self.engine_path, self.device, self.threads, library=self.library)
 
     def outcome_without_work(self, task: Task) -> Outcome | None:
         """None if the task is still to be done."""
@@ -70,7 +73,8 @@ class Worker:
                 target = Target(task.output, task.is_folder, self.overwrite)
                 settings = replace(self.settings, format=task.format)
                 on_complete = partial(record.write, record.stamp_input())
-                written = Conversion(task.source, target, engine, settings, progress, on_complete).run()
+                run = Run(source=task.source, engine=engine, settings=settings, progress=progress)
+                written = Conversion(run, target, on_complete).write()
         except Exception as error:
             return _failure(task, error)
         return Outcome(task, "done", " ".join(written.notes), written.frames, damaged_frames=written.damaged_frames)

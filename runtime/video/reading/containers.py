@@ -1,6 +1,7 @@
 """Opening an input with FFmpeg, and turning FFmpeg's errors into ours."""
 
 import functools
+import os
 import stat
 import sys
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from av.codec.hwaccel import HWAccel
 from av.container import Container, InputContainer
 from av.format import Flags
 
-from ...errors import InputError
+from ...errors import InputError, UsageError
+from ...files import STANDARD_STREAM
 from ..limits import MAX_SIDE, check_size
 from .locations import camera_of, display_name, has_image_suffix, is_local, is_playlist
 from .truncation import is_truncated
@@ -28,8 +30,8 @@ _PLAYLIST_STARTS = (b"ffconcat", b"#EXTM3U", b"v=0")
 
 
 def open_container(source: str, gpu: int | None = None) -> InputContainer:
-    """A file, camera or URL. `gpu` decodes there if it can."""
-    name, local = display_name(source), is_local(source)
+    """A file, camera or URL, or standard input. `gpu` decodes there if it can."""
+    name, local = display_name(source), is_local(source) or source == STANDARD_STREAM
     options = dict(SIZE_LIMIT)
     options["merge_pmt_versions"] = "1"  # A broadcast may move its picture and sound to other stream numbers midway.
     kind, address, is_file = None, source, False
@@ -41,7 +43,11 @@ def open_container(source: str, gpu: int | None = None) -> InputContainer:
         # A server may offer a stream's playlist under any name.
         refused = _FOLLOWING_FORMATS if local else _FOLLOWING_FORMATS - {"hls", "dash", "sdp"}
         options["format_whitelist"] = ",".join(av.formats_available - refused)
-    if local:
+    if source == STANDARD_STREAM:
+        if os.isatty(0):
+            raise UsageError("The input - is standard input, which is a terminal. Pipe a video in, or name a file.")
+        address = "pipe:0"
+    elif local:
         address, is_file = f"file:{source}", _check_file(source)
         options["pattern_type"] = "none"  # A % in an image's name is no pattern.
     with ExitStack() as on_failure, reading(name, "cannot be opened as a video or image"):

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ...files import StrPath
+from ...files import STANDARD_STREAM, StrPath
 from ...images import IMAGE_SUFFIXES
 from ..stills.opening import animation_format
 
@@ -15,6 +15,8 @@ VIDEO_SUFFIXES = frozenset(
 )
 PLAYLIST_SUFFIXES = frozenset({".m3u8", ".m3u", ".mpd", ".ffconcat", ".ffcat", ".concat", ".sdp"})
 
+_STANDARD_INPUT_FILE = "/dev/stdin"
+
 # One slash is enough, since pathlib makes one of two, and that URL's password must stay hidden as well.
 _URL = re.compile(r"\s*((?:[a-z][a-z0-9+]+:)+)/+(.*)", re.IGNORECASE | re.DOTALL)
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?", re.IGNORECASE)
@@ -22,8 +24,15 @@ _SECRET_WORDS = re.compile(r"pass|pwd|token|key|secret|auth", re.IGNORECASE)
 
 
 def location_of(source: StrPath) -> str:
-    """An input as text. A file:// URL becomes its path, so that it is guarded like any other file."""
-    return re.sub(r"^file://(?=/)", "", str(source))
+    """An input as text. A file:// URL becomes its path, so that it is guarded like any other file.
+
+    So does standard input if it is a file, in which FFmpeg can then seek. Only the text "-" means it, and no Path.
+    """
+    if str(source) != STANDARD_STREAM:
+        return re.sub(r"^file://(?=/)", "", str(source))
+    if not isinstance(source, str):
+        return os.path.join(os.curdir, source)  # noqa: PTH118  A Path would drop the dot.
+    return _STANDARD_INPUT_FILE if is_file(_STANDARD_INPUT_FILE) else source
 
 
 def camera_of(source: str) -> str | None:
@@ -37,7 +46,7 @@ def is_url(source: str) -> bool:
 
 
 def is_local(source: str) -> bool:
-    return not is_url(source) and not camera_of(source)
+    return not is_url(source) and not camera_of(source) and source != STANDARD_STREAM
 
 
 def is_folder(source: str) -> bool:
@@ -71,7 +80,7 @@ def real_path(path: StrPath) -> Path:
 def display_name(source: str) -> str:
     """Of a URL, only the scheme, the host and a plain file name. Any other part may be a password or a stream key."""
     if not is_url(source):
-        return source
+        return "Standard input" if source == STANDARD_STREAM else source
     scheme, host, file = _public_parts(source)
     shown = f"{scheme}//{host}"
     if host and source.rstrip("/") == shown:
@@ -81,6 +90,8 @@ def display_name(source: str) -> str:
 
 def stem_of(source: str) -> str:
     """What an output is named after."""
+    if source == STANDARD_STREAM:
+        return "stdin"
     if is_local(source):
         stem = real_path(source).name if is_folder(source) else Path(source).absolute().stem
         # These would name another folder, or one of our own hidden ones.

@@ -40,7 +40,8 @@ class PictureFiles:
         self.frames = None if self.is_animation else len(self._files)
         self.notes = left_out_of(path) if path.is_dir() else []
 
-    def read(self) -> Iterator[Picture]:
+    def read(self, start: float = 0) -> Iterator[Picture]:
+        """A folder's pictures that end before `start` seconds are passed over, except the last."""
         if self.is_animation:
             time = 0
             for pixels, delay in read_animation(self._path):
@@ -50,7 +51,8 @@ class PictureFiles:
             return
         is_folder = self._path.is_dir()
         unrelated = is_folder and not is_sequence(self._files, self._rate_was_given)
-        for index, path in enumerate(self._files):
+        skipped = min(int(start * self.rate), len(self._files) - 1)
+        for index, path in enumerate(self._files[skipped:], skipped):
             if is_folder and animation_format(path):
                 raise InputError(f"{path} is an animation, and no single frame. Move it away, or give -o DIR/.")
             frame, name = _as_frame(read_still(path)), path.stem if is_folder else ""

@@ -1,9 +1,10 @@
 """Reading a video file, an image, a folder of frames, a camera or a stream."""
 
+import math
 import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..picture import Picture
 from .containers import all_packets, has_flag, open_container, reading, video_stream
 from .decoding import Decoded, Decoder
 from .display import Display
+from .excerpt import Excerpt, from_key_frame, seconds_of
 from .length import Tally
 from .locations import display_name, is_file, is_folder, is_local
 from .pictures import PictureFiles, is_picture_file
@@ -29,6 +31,12 @@ from .truncation import has_broken_blocks
 
 FRAME_RATE = 25  # Of inputs that state none.
 
+_INDEXED_FORMATS = (
+    "mov",
+    "matroska",
+    "avi",
+)  # In these, a seek lands on a key frame before the time that is asked for.
+_LATEST_SEEK = 1e9  # Seconds. FFmpeg counts microseconds in 64 bits.
 _DOWNLOAD = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
 
 
@@ -49,6 +57,7 @@ class Header:
     sound_forms: dict[int, set[Form]] | None
     first: Picture
     origin: Fraction
+    excerpt: Excerpt | None
     notes: Callable[[], list[str]]
     damaged_frames: Callable[[], int]
 
@@ -60,7 +69,7 @@ class Source:
     """
 
     def __init__(self, source: str, fps: float | None = None, gpu: int | None = None) -> None:
-        self.name = display_name(source)
+        self._location, self.name = source, display_name(source)
         self.audio: list[av.AudioStream] = []
         self.live = False
         self.seconds: float | None = None
@@ -72,6 +81,9 @@ class Source:
         self._files: PictureFiles | None = None
         self._decoder: Decoder | None = None
         self._has_pauses = False
+        self._excerpt: Excerpt | None = None
+        self._has_sought = False
+        self._decode_from: float | None = None  # A time on the input's clock.
         if is_folder(source) or (is_file(source) and is_picture_file(Path(source))):
             self._files = PictureFiles(Path(source), self.rate, fps is not None)
             self.frames = self._files.frames
@@ -101,33 +113,80 @@ class Source:
         if self._container:
             self._container.close()
 
+    def limit_to(self, start: float | None, duration: float | None) -> None:
+        """Before `read`: keep only this part, in seconds from the input's beginning."""
+        if not start and duration is None:
+            return
+        self._excerpt = excerpt = Excerpt(self.name, start, duration, self.rate)
+        self.frames = excerpt.frames_of(self.frames)
+        if not start or self.live or not self._container:
+            return
+        is_indexed = self._listing and self._container.format.name.startswith(_INDEXED_FORMATS)
+        # Only the first picture says for certain where an input begins.
+        with Source(self._location) as scout:
+            first = scout._time_of_first_picture()
+            excerpt.input_origin = self._origin(first)
+            # Early enough for reordered frames, the deinterlacer and sound.
+            self._decode_from = float(excerpt.input_origin) + start - max(1, 4 / float(self.rate))
+            if self._decode_from > first and is_indexed:
+                earlier = scout._key_frame_before(self._decode_from) - 0.5
+                if earlier > first:
+                    self._seek(earlier)
+
+    def _time_of_first_picture(self) -> Fraction:
+        assert self._container
+        stream = video_stream(self._container, self.name)
+        time_base, tick = self._clock_of(stream)
+        first = next(self._decode(self._container, stream, Decoder(stream, tick, self.live), with_sound=False))
+        assert isinstance(first, Decoded)
+        return next_pts(first.pts, None, tick) * time_base
+
+    def _clock_of(self, stream: av.VideoStream) -> tuple[Fraction, int]:
+        """The seconds in a tick, and the ticks in a usual frame."""
+        time_base = Fraction(stream.time_base or 1 / self.rate)
+        return time_base, max(round(1 / (self.rate * time_base)), 1)
+
+    def _key_frame_before(self, seconds: float) -> float:
+        assert self._container
+        self._seek(seconds)
+        with reading(self.name):
+            packet = next(self._container.demux(video_stream(self._container, self.name)))
+        return min(seconds_of(packet) or 0, seconds)
+
     def header(self, first: Picture, with_sound: bool) -> Header:
-        origin, forms = first.pts * first.time_base, None
+        forms = None
         if self._container and not self.live:
-            starts = [
-                stream.start_time * stream.time_base
-                for stream in self.audio
-                if stream.start_time is not None and stream.time_base and stream.codec_context
-            ]
-            origin = start_of(origin, starts, has_flag(self._container, Flags.ts_discont))
             if not with_sound or self._container.format.name not in CHANGEABLE_FORMATS:
                 forms = {}
             elif self._listing:
                 forms = forms_of(str(self._path))
-        rate = self._files.rate if self._files else self.rate
         return Header(
-            self.name,
-            self.live,
-            rate,
-            self._has_pauses,
-            self.frames,
-            self.audio,
-            forms,
-            first,
-            origin,
-            self.notes,
-            self.damaged_frames,
+            name=self.name,
+            live=self.live,
+            rate=self._files.rate if self._files else self.rate,
+            has_pauses=self._has_pauses,
+            frames=self.frames,
+            audio=self.audio,
+            sound_forms=forms,
+            first=first,
+            origin=self._excerpt.origin if self._excerpt else self._origin(first.pts * first.time_base),
+            excerpt=self._excerpt,
+            notes=self.notes,
+            damaged_frames=self.damaged_frames,
         )
+
+    def _origin(self, first_picture: Fraction) -> Fraction:
+        """The time at which the input begins, given that of its first picture."""
+        if not self._container:
+            return Fraction(0)
+        if self.live:
+            return first_picture
+        starts = [
+            stream.start_time * stream.time_base
+            for stream in self.audio
+            if stream.start_time is not None and stream.time_base and stream.codec_context
+        ]
+        return start_of(first_picture, starts, has_flag(self._container, Flags.ts_discont))
 
     def damaged_frames(self) -> int:
         """Among those that were read so far."""
@@ -140,27 +199,51 @@ class Source:
         return self._files.notes if self._files else []
 
     def pictures(self, start: float = 0) -> Generator[Picture, None, None]:
-        """Every frame in order, from `start` seconds into a video. Decoding begins at the key frame before that."""
-        return (item for item in self.read(start=start) if isinstance(item, Picture))
+        """Every frame in order, from `start` seconds into a video. For sampling: a broadcast may begin later."""
+        first_time = -math.inf
+        if start and self._container:
+            first_time = start + (self._container.start_time or 0) / av.time_base
+            self._seek(first_time)
+        for item in self.read():
+            if isinstance(item, Picture) and item.seconds >= first_time - item.time_base / 2:
+                yield item
 
-    def read(self, with_sound: bool = False, start: float = 0) -> Iterator[Picture | Sound]:
-        """As `pictures`, with the audio packets among them. It ends with an error if the input was short or changed."""
-        with self._unchanged():
-            if self._files:
-                yield from self._files.read()
-                return
-            assert self._container
-            stream = video_stream(self._container, self.name)
-            time_base = Fraction(stream.time_base or 1 / self.rate)
-            tick = max(round(1 / (self.rate * time_base)), 1)
-            self._decoder = Decoder(stream, tick, self.live)
-            decoded = self._decode(self._container, stream, self._decoder, with_sound, start)
-            shown = self._show(stream, decoded, time_base, tick)
-            yield from shown if self.live else _until_the_next(shown, _stated_end(stream), tick)
-            if self._path and self._listing and not start:
-                with self._path.open("rb") as file:
-                    if has_broken_blocks(file):
-                        raise _damaged(self.name)
+    def read(self, with_sound: bool = False) -> Iterator[Picture | Sound]:
+        """The pictures, with the audio packets among them. It ends with an error if the input was short or changed."""
+        with self._unchanged(), closing(self._read(with_sound)) as items:
+            if self._excerpt:
+                tracks = [stream.index for stream in self.audio if with_sound]
+                yield from self._excerpt.select(self._noting_the_origin(items, self._excerpt), tracks)
+            else:
+                yield from items
+
+    def _noting_the_origin(self, items: Iterator[Picture | Sound], excerpt: Excerpt) -> Iterator[Picture | Sound]:
+        for item in items:
+            if excerpt.input_origin is None and isinstance(item, Picture):
+                excerpt.input_origin = self._origin(item.pts * item.time_base)
+            yield item
+
+    def _read(self, with_sound: bool) -> Generator[Picture | Sound, None, None]:
+        if self._files:
+            yield from self._files.read(float(self._excerpt.start) if self._excerpt else 0)
+            return
+        assert self._container
+        stream = video_stream(self._container, self.name)
+        time_base, tick = self._clock_of(stream)
+        self._decoder = Decoder(stream, tick, self.live)
+        decoded = self._decode(self._container, stream, self._decoder, with_sound)
+        shown = self._show(stream, decoded, time_base, tick)
+        yield from shown if self.live else _until_the_next(shown, _stated_end(stream), tick)
+        if self._path and self._listing:
+            with self._path.open("rb") as file:
+                if has_broken_blocks(file):
+                    raise _damaged(self.name)
+
+    def _seek(self, seconds: float) -> None:
+        assert self._container
+        with reading(self.name):
+            self._container.seek(int(min(seconds, _LATEST_SEEK) * av.time_base))
+        self._has_sought = True
 
     def _list(self) -> Listing | None:
         """None for a pipe, a device, a URL, or a file that is gone."""
@@ -205,32 +288,33 @@ class Source:
         yield from pictures(display.flush())
 
     def _decode(
-        self, container: InputContainer, stream: av.VideoStream, decoder: Decoder, with_sound: bool, start: float
+        self, container: InputContainer, stream: av.VideoStream, decoder: Decoder, with_sound: bool
     ) -> Iterator[Decoded | Sound]:
-        name, unit = self.name, float(stream.time_base or 0)
+        name = self.name
         # A recording of a broadcast starts anywhere, and a player shows it from its first key frame.
         started, has_frames = container.format.name != "mpegts", False
-        first_time = start + (container.start_time or 0) / av.time_base
         tally = Tally(container, stream)
-        with reading(name):
-            if start:
-                container.seek(int(first_time * av.time_base))
-            for packet in self._packets(container, stream, tally):
+        packets = self._packets(container, stream, tally)
+        if self._decode_from is not None:
+            packets = from_key_frame(packets, stream.index, self._decode_from)
+        # FFmpeg reads through a pipe to an index at the end, and then cannot go back to the first frame.
+        may_need_to_go_back = self.live and stream.frames and container.format.name.startswith("mov")
+        with reading(name), _index_at_the_end(name, lambda: bool(may_need_to_go_back and not has_frames)):
+            for packet in packets:
                 if packet.stream.index != stream.index:
                     if with_sound and packet.size:
                         yield Sound(packet.stream.index, packet)
                 elif started := started or packet.is_keyframe:
                     for decoded in decoder.decode(packet):
                         has_frames = True
-                        if not start or decoded.pts is None or decoded.pts * unit >= first_time - unit / 2:
-                            yield decoded
+                        yield decoded
         if not has_frames:
             raise InputError(f"{name} holds no frame that can be decoded. Copy or download it again.")
         # A broadcast or a DVD's stream states no length, and may be cut anywhere.
         is_cut_off = decoder.ends_within_a_packet and not has_flag(container, Flags.ts_discont)
         if not self.live and (is_cut_off or decoder.ends_in_zeros):
             raise _damaged(name)
-        if not start and (shortfall := tally.shortfall()):
+        if not self._has_sought and (shortfall := tally.shortfall()):
             raise InputError(
                 f"{name} is not whole: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
             )
@@ -257,6 +341,21 @@ class Source:
                 ticks = round(shift / packet.time_base)
                 packet.pts, packet.dts = (None if time is None else time + ticks for time in (packet.pts, packet.dts))
             yield packet
+
+
+@contextmanager
+def _index_at_the_end(name: str, is_the_cause: Callable[[], bool]) -> Iterator[None]:
+    """Explain FFmpeg's failure in this block, or its giving nothing."""
+    try:
+        yield
+    except av.FFmpegError:
+        if not is_the_cause():
+            raise
+    if is_the_cause():
+        raise InputError(
+            f"{name} is an MP4 or MOV with its index at the end, which cannot be read as a stream. "
+            "Give it as a file, or move the index with ffmpeg -c copy -movflags faststart."
+        )
 
 
 def _until_the_next(items: Iterator[Picture | Sound], end: int | None, tick: int) -> Iterator[Picture | Sound]:

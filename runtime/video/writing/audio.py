@@ -1,6 +1,7 @@
 """An output's audio tracks. Trouble with one never stops the video: the damage is left out, and a note says so."""
 
 import io
+import sys
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any, cast
@@ -55,7 +56,8 @@ def add_track(container: OutputContainer, source: av.AudioStream, header: Header
     # A copied track states one form, in the output's header. A recording's sound may change its form at any time.
     is_steady = header.sound_forms is not None and forms == {stated} and all(stated)
     track: _Written
-    if is_steady and _takes_a_copy(container.format.name, source):
+    # A copy could be cut only between packets.
+    if is_steady and not header.excerpt and _takes_a_copy(container.format.name, source):
         track = _Copied(container, container.add_stream_from_template(source, opaque=True), header.origin)
     else:
         track = _Encoded(container, decoder, max(form.channels for form in forms), header)
@@ -126,6 +128,10 @@ class _Encoded(_Written):
         self._resampler: av.AudioResampler | None = None
         self._channels, self._most_channels = stream.channels, 0
         self._position: int | None = 0 if header.live else None  # Of the next sample in the output.
+        # The samples that an excerpt keeps.
+        duration = header.excerpt and header.excerpt.duration
+        self._first = 0 if header.excerpt else -sys.maxsize
+        self._end = round(duration * SAMPLE_RATE) if duration else sys.maxsize
 
     def write(self, packet: av.Packet) -> None:
         for frame in self._decode(packet):
@@ -152,7 +158,9 @@ class _Encoded(_Written):
                 time = None if frame.pts is None or packet is None else frame.pts * packet.time_base
                 yield from self._place(frame, time)
         except (av.FFmpegError, ValueError):
-            self.damaged += packet is not None
+            # A decoder that starts midway, for an excerpt, may fail on its first packets.
+            is_run_up = self._first == 0 and packet and (packet.pts or 0) * packet.time_base < self._origin
+            self.damaged += packet is not None and not is_run_up
 
     def _place(self, frame: av.AudioFrame, time: Fraction | None) -> Iterator[av.AudioFrame]:
         if (form := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._form:
@@ -180,19 +188,24 @@ class _Encoded(_Written):
 
     def _silence(self, samples: int) -> Iterator[av.AudioFrame]:
         for start in range(0, samples, SAMPLE_RATE):
-            zeros = np.zeros((self._channels, min(samples - start, SAMPLE_RATE)), np.float32)
-            frame = av.AudioFrame.from_ndarray(zeros, "fltp", self.stream.layout.name)
-            frame.sample_rate = SAMPLE_RATE
-            yield frame
+            yield self._frame_of(np.zeros((self._channels, min(samples - start, SAMPLE_RATE)), np.float32))
+
+    def _frame_of(self, samples: np.ndarray) -> av.AudioFrame:
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self.stream.layout.name)
+        frame.sample_rate = SAMPLE_RATE
+        return frame
 
     def _encode(self, frame: av.AudioFrame) -> None:
-        for plane in frame.planes:  # A damaged packet may decode to values that make the encoder fail.
-            samples = np.frombuffer(cast(bytes, plane), np.float32, frame.samples)
-            if not (np.abs(samples) < 100).all():
-                self.damaged += 1
-                for silence in self._silence(frame.samples):
-                    self._encode(silence)
-                return
         position = self._position or 0
-        frame.pts, frame.time_base, self._position = position, Fraction(1, SAMPLE_RATE), position + frame.samples
+        self._position = position + frame.samples
+        first, end = max(position, self._first), min(self._position, self._end)
+        if first >= end:
+            return
+        channels = [np.frombuffer(cast(bytes, plane), np.float32, frame.samples) for plane in frame.planes]
+        samples = np.stack(channels[: self._channels])[:, first - position : end - position]
+        if not (np.abs(samples) < 100).all():  # A damaged packet may decode to values that make the encoder fail.
+            self.damaged += 1
+            samples[:] = 0
+        frame = self._frame_of(samples)
+        frame.pts, frame.time_base = first, Fraction(1, SAMPLE_RATE)
         self._container.mux(self.stream.encode(frame))

@@ -1,27 +1,21 @@
-"""Where pictures and their maps go: PNG files or JSON Lines. Video files are in `video_sink`."""
+"""Where pictures and their maps go. PNG files are here, video files in `video_sink`, and JSON Lines in `boxes`."""
 
-import json
 import os
 import time
-from contextlib import suppress
-from fractions import Fraction
 from pathlib import Path
 from typing import IO
 
 import cv2
-import numpy as np
 
 from ...errors import InputError
 from ...files import flush
-from ...images import resize
-from ..picture import RGB, Picture, planes
+from ..picture import RGB, planes
 from ..reading.sound import Sound
 from ..settings import Settings
-from .render import Renderer
+from ..stages import Mapped
+from .painter import Painter
 
 FLUSH_SECONDS = 2
-BOXES_FORMAT = 1
-SMALLEST_BOX = 1e-4  # Of the frame's area.
 
 
 class Sink:
@@ -30,11 +24,11 @@ class Sink:
     def __init__(self) -> None:
         self.frames = 0
 
-    def write(self, picture: Picture, saliency: np.ndarray) -> None:
-        self._write(picture, saliency)
+    def write(self, mapped: Mapped) -> None:
+        self._write(mapped)
         self.frames += 1
 
-    def _write(self, picture: Picture, saliency: np.ndarray) -> None:
+    def _write(self, mapped: Mapped) -> None:
         raise NotImplementedError
 
     def write_sound(self, sound: Sound) -> None:
@@ -69,14 +63,15 @@ class PngSink(Sink):
     def __init__(self, path: Path, settings: Settings, is_folder: bool, live: bool) -> None:
         super().__init__()
         self._path, self._is_folder, self._live = path, is_folder, live
-        self._render = Renderer(settings, "gbrp", RGB)
+        self._paint = Painter(settings, "gbrp", RGB)
         if is_folder:
             path.mkdir()
 
-    def _write(self, picture: Picture, saliency: np.ndarray) -> None:
-        first, *others = planes(self._render(picture, saliency))
+    def _write(self, mapped: Mapped) -> None:
+        first, *others = planes(self._paint(mapped))
         image = cv2.merge([others[0], first, *others[1:]]) if others else first
-        path = self._path / f"{picture.name or format(self.frames, '06d')}.png" if self._is_folder else self._path
+        name = mapped.picture.name or f"{self.frames:06d}"
+        path = self._path / f"{name}.png" if self._is_folder else self._path
         content = cv2.imencode(".png", image)[1].data
         try:
             with path.open("xb") as file:
@@ -98,55 +93,7 @@ class PngSink(Sink):
             raise InputError(f"Another program left {count} of {self.frames} frames in {self._path}. Run again.")
 
     def close(self) -> None:
-        self._render.backdrop.close()
+        self._paint.close()
 
     def notes(self) -> list[str]:
-        return self._render.backdrop.notes
-
-
-class BoxSink(Sink):
-    """A line for each frame, with a box around each connected region above one half, largest first."""
-
-    def __init__(self, path: Path, live: bool, origin: Fraction) -> None:
-        super().__init__()
-        self._origin = origin
-        self._file = path.open("xb", buffering=0)
-        self._flush = RegularFlush(self._file) if live else None
-
-    def _write(self, picture: Picture, saliency: np.ndarray) -> None:
-        width, height = picture.frame.width, picture.frame.height
-        full = resize(saliency, height, width)
-        _, regions, stats, _ = cv2.connectedComponentsWithStats((full > 0.5).view(np.uint8))
-        boxes = []
-        for region, (x, y, w, h, area) in enumerate(stats.tolist()):
-            if region and area >= SMALLEST_BOX * width * height:
-                box = np.s_[y : y + h, x : x + w]
-                score = round(float(full[box][regions[box] == region].mean()), 4)
-                boxes.append({"x": x, "y": y, "width": w, "height": h, "area": area, "score": score})
-        line = {
-            "version": BOXES_FORMAT,
-            "frame": self.frames,
-            "time": round(float(picture.pts * picture.time_base - self._origin), 6),
-            "width": width,
-            "height": height,
-        }
-        self._append(json.dumps(line | {"boxes": sorted(boxes, key=lambda box: -box["area"])}).encode() + b"\n")
-        if self._flush:
-            self._flush.when_due()
-
-    def _append(self, line: bytes) -> None:
-        """The whole line, or if the disk is full, none of it."""
-        start = self._file.tell()
-        try:
-            while line:
-                line = line[self._file.write(line) :]
-        except OSError:
-            self._file.truncate(start)
-            raise
-
-    def finish(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._file.close()
+        return self._paint.notes()

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import av
-import numpy as np
 
 from ...errors import InputError
-from ..picture import BT601, BT709, LIMITED, RGB, Picture
+from ..picture import BT601, BT709, LIMITED, RGB
 from ..reading.sound import Sound
 from ..reading.source import Header
 from ..settings import Settings
+from ..stages import Mapped
 from .audio import add_track
 from .codecs import choose_codec, muxer_options, without_delay, without_reordering
-from .render import Renderer
+from .painter import Painter
 from .sinks import RegularFlush, Sink
 from .webm_aspect import PLACEHOLDER, has_placeholder, set_pixel_aspect
 
@@ -31,11 +31,12 @@ class VideoSink(Sink):
         super().__init__()
         kind, first = str(settings.format), header.first
         self._name, self._size = header.name, (first.frame.width, first.frame.height)
+        self._shown = f"The crop of {header.name}" if settings.mode == "crop" else header.name
         codec = choose_codec(kind, settings.mode, *self._size, gpu)
         codec = without_delay(codec) if header.live else codec
         codec = without_reordering(codec) if header.has_pauses else codec
         matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
-        self._render = Renderer(settings, codec.layout, matrix)
+        self._paint = Painter(settings, codec.layout, matrix)
         self._origin, self._live = header.origin, header.live
         self._time_base = _MILLISECOND if kind == "webm" else first.time_base
         self._durations: dict[int, int] = {}
@@ -48,7 +49,7 @@ class VideoSink(Sink):
         self._video.time_base = self._time_base
         encoder: Any = self._video.codec_context
         encoder.width, encoder.height = self._size
-        encoder.pix_fmt, encoder.time_base = codec.pixel_format or self._render.pixel_format, self._time_base
+        encoder.pix_fmt, encoder.time_base = codec.pixel_format or self._paint.pixel_format, self._time_base
         encoder.colorspace, encoder.color_range = matrix, LIMITED
         encoder.color_primaries, encoder.color_trc = first.frame.color_primaries, first.frame.color_trc
         encoder.sample_aspect_ratio, encoder.thread_type = first.pixel_aspect, "AUTO"
@@ -65,13 +66,14 @@ class VideoSink(Sink):
         with self._whole_or_not_at_all():
             self._tracks[sound.track].write(sound.packet)
 
-    def _write(self, picture: Picture, saliency: np.ndarray) -> None:
+    def _write(self, mapped: Mapped) -> None:
+        picture = mapped.picture
         if (size := (picture.frame.width, picture.frame.height)) != self._size:
             raise InputError(
-                f"{self._name} changes size from {self._size[0]}x{self._size[1]} to {size[0]}x{size[1]} at "
+                f"{self._shown} changes size from {self._size[0]}x{self._size[1]} to {size[0]}x{size[1]} at "
                 f"{picture.seconds:.2f} s, and a video file has one size. Use --format png, or scale it first."
             )
-        frame = self._render(picture, saliency)
+        frame = self._paint(mapped)
         pts = round((picture.pts * picture.time_base - self._origin) / self._time_base)
         frame.pts = self._last_pts = pts if self._last_pts is None else max(pts, self._last_pts + 1)
         frame.time_base = self._time_base
@@ -110,7 +112,7 @@ class VideoSink(Sink):
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._render.backdrop.close()
+        self._paint.close()
         with suppress(av.FFmpegError):
             self._container.close()
         with self._file, suppress(OSError):
@@ -118,7 +120,7 @@ class VideoSink(Sink):
                 self._file.truncate(self._cut_back_to)
 
     def notes(self) -> list[str]:
-        return self._render.backdrop.notes + [
+        return self._paint.notes() + [
             f"Audio track {number} of {self._name} {note}."
             for number, track in enumerate(self._tracks.values(), 1)
             for note in track.notes()
