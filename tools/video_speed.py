@@ -1,6 +1,7 @@
 """The speed of mam-run's pipeline at 1080p: beside its engine, and with inference left out beside plain tools.
 
 Usage: python -m tools.video_speed --engine model.onnx --frames DIR    (a folder of frames, scaled to 1080p)
+With --rival OTHER.onnx, it instead compares refined `--mode replace` with both engines' raw one.
 """
 
 import argparse
@@ -60,25 +61,46 @@ def report(contenders: dict[str, Callable[[], object]], frames: int, rounds: int
         print(f"{name}: {frames / statistics.median(column):.2f} FPS", flush=True)
 
 
-def main(engine_path: Path, folder: Path, work: Path) -> None:
-    images = [read_image(path) for path in list_images(folder)]
+def write_1080p(path: Path, images: list[np.ndarray], count: int) -> None:
+    encode(path, (av.VideoFrame.from_ndarray(resize(i, 1080, 1920), "rgb24") for i in islice(cycle(images), count)))
+
+
+def compare_refinement(engine_path: Path, rival_path: Path, images: list[np.ndarray], work: Path) -> None:
+    write_1080p(video := work / "in.mp4", images, len(images))
+    with Engine(engine_path) as engine, Engine(rival_path) as rival:
+
+        def replace(chosen: Engine, raw: bool) -> Callable[[], object]:
+            chosen.predict(images[0])  # The first run is slower.
+            return lambda: process(video, work / "out.mp4", chosen, Settings("replace", raw=raw), overwrite=True)
+
+        contenders = {
+            "The engine, refined": replace(engine, raw=False),
+            "The engine, --raw": replace(engine, raw=True),
+            "The rival, --raw": replace(rival, raw=True),
+        }
+        report(contenders, len(images), 3)
+
+
+def measure_pipeline(engine_path: Path, images: list[np.ndarray], work: Path) -> None:
     short, long, out = work / "short.mp4", work / "long.mp4", work / "out.mp4"
     for path, count in ((short, 80), (long, 240)):
-        encode(path, (av.VideoFrame.from_ndarray(resize(i, 1080, 1920), "rgb24") for i in islice(cycle(images), count)))
+        write_1080p(path, images, count)
     with Engine(engine_path) as engine:
         size = engine.spec.size
         small = [resize(image, size, size) for image in islice(cycle(images), 80)]
         maps = engine(small[:4])[None]
         with_engine = {
             "The engine alone": lambda: deque(engine.stream(small), 0),
-            "mam-run --mode mask": lambda: process(short, out, engine, Settings("mask"), overwrite=True),
+            "mam-run --mode mask --raw": lambda: process(
+                short, out, engine, Settings("mask", raw=True), overwrite=True
+            ),
         }
         report(with_engine, 80, 3)
     instant = Engine(CpuRunner(Spec(size), "", lambda _: {"saliency": maps, "check": np.zeros((1, 4 * size))}))
     without = {
         "Bare transcode": lambda: transcode(long, out),
         "OpenCV loop": lambda: opencv_loop(long, out, maps[0, 0]),
-        "mam-run --mode overlay, no inference": lambda: process(long, out, instant, overwrite=True),
+        "mam-run --mode overlay --raw, no inference": lambda: process(long, out, instant, Settings(raw=True), True),
     }
     report(without, 240, 3)
 
@@ -87,6 +109,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", type=Path, required=True)
     parser.add_argument("--frames", type=Path, required=True)
+    parser.add_argument("--rival", type=Path)
     args = parser.parse_args()
+    pictures = [read_image(path) for path in list_images(args.frames)]
     with tempfile.TemporaryDirectory() as temporary:
-        main(args.engine, args.frames, Path(temporary))
+        if args.rival:
+            compare_refinement(args.engine, args.rival, pictures, Path(temporary))
+        else:
+            measure_pipeline(args.engine, pictures, Path(temporary))

@@ -11,18 +11,22 @@ import cv2
 import numpy as np
 
 from ..images import resize
+from .following import widened
 from .patch import Found, Patch, to_map
+from .screens import key, screen_colour
+from .views import Window
 
-SMOOTHING = 0.7  # Of the logits, in their own pixels. It takes out the pattern of the network's last layer.
+SMOOTHING = 0.6  # Of the logits, in their own pixels. It takes out the pattern of the network's last layer.
 RANGE = 8.0  # The logits that are kept apart in 8 bits. The map is 0 or 255 beyond them.
-CELLS = 144  # Along a side of the window, in the coarse grid on which colours are compared.
+FAINTEST = -6.0  # The logit of an opacity of 1 in 255.
+CELLS = 192  # Along a side of the window, in the coarse grid on which colours are compared.
 SMALLEST_CELL = 1.5  # Pixels.
 BAND = 1  # Cells on either side of the network's edge that colours may overrule.
 REACH = 9  # The side of the square of cells whose colours are compared.
 FEWEST = 4  # Sure cells of each side in that square, for full trust.
 NOISE = (6.0, 2.0, 2.0)  # Grey levels that luma and chroma vary by in any case.
 DOUBTFUL, CLEAR = 8.0, 40.0  # The squared distance of the two colours in standard deviations, from no trust to full.
-TOLERANCE = 0.1  # A colour that is this near to one of the two, as a share of their distance, counts as pure.
+TOLERANCE = 0.15  # A colour that is this near to one of the two, as a share of their distance, counts as pure.
 
 _OPACITY = np.rint(255 * to_map(np.linspace(-RANGE, RANGE, 256))).astype(np.uint8)
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
@@ -34,14 +38,30 @@ def fit_edges(found: Found) -> np.ndarray:
     view, patch = found
     result = np.zeros(view.shape, np.uint8)
     patch = Patch(patch.window, cv2.GaussianBlur(patch.logits, (0, 0), SMOOTHING))
-    levels = cv2.convertScaleAbs(np.maximum(patch.logits + RANGE, 0), alpha=255 / 2 / RANGE)
-    opacity = result[patch.window.slices]
-    cv2.LUT(cv2.resize(levels, patch.window.shape[::-1], interpolation=cv2.INTER_CUBIC), _OPACITY, opacity)
-    cell = max(np.sqrt(opacity.size) / CELLS, SMALLEST_CELL)
-    grid = max(round(opacity.shape[0] / cell), 1), max(round(opacity.shape[1] / cell), 1)
-    if rules := _colour_rules(view.luma_chroma(patch.window, grid), resize(patch.logits, *grid) > 0):
-        _apply(rules, view.luma_chroma(patch.window, patch.window.shape), opacity)
+    cell = max(np.sqrt(np.prod(patch.window.shape)) / CELLS, SMALLEST_CELL)
+    occupied = cv2.boundingRect((patch.logits > FAINTEST).view(np.uint8))
+    if not any(occupied):
+        return result
+    box = widened(patch.in_frame(*occupied), np.full(2, cell * (REACH / 2 + BAND)))
+    window = Window.covering(box, view.shape)
+    grid = max(round(window.shape[0] / cell), 1), max(round(window.shape[1] / cell), 1)
+    opacity, colours = _enlarged(patch, window), view.luma_chroma(window, window.shape)
+    cells, is_object = resize(colours, *grid), resize(opacity, *grid) > 127
+    if (screen := screen_colour(cells[::4, ::4][~is_object[::4, ::4]])) is not None:
+        cv2.min(opacity, key(colours, screen), opacity)
+        is_object = resize(opacity, *grid) > 127
+    if rules := _colour_rules(cells, is_object):
+        _apply(rules, colours, opacity)
+    result[window.slices] = opacity
     return result
+
+
+def _enlarged(patch: Patch, window: Window) -> np.ndarray:
+    """The network's own opacity of each pixel of `window`."""
+    levels = cv2.convertScaleAbs(np.maximum(patch.logits + RANGE, 0), alpha=255 / 2 / RANGE)
+    whole = np.zeros(np.maximum(patch.window[2:], window[2:])[::-1], np.uint8)
+    whole[patch.window.slices] = cv2.resize(levels, patch.window.shape[::-1], interpolation=cv2.INTER_CUBIC)
+    return cv2.LUT(whole[window.slices], _OPACITY)
 
 
 class _Rules(NamedTuple):

@@ -52,7 +52,7 @@ class View(Protocol):
     def rgb(self, window: Window, shape: tuple[int, int]) -> np.ndarray: ...
 
     def luma_chroma(self, window: Window, shape: tuple[int, int]) -> np.ndarray:
-        """Luma first. The matrix, the range and the order of the two others do not matter."""
+        """Y, Cr and Cb. The matrix and the range do not matter."""
 
 
 @dataclass(frozen=True)

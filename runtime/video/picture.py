@@ -58,7 +58,8 @@ class Picture:
     def luma_chroma(self, window: Window, shape: tuple[int, int]) -> np.ndarray:
         if self.frame.format.is_rgb:
             return cv2.cvtColor(self.rgb(window, shape), cv2.COLOR_RGB2YCrCb)
-        return cv2.merge(self._resized_planes(window, shape))
+        luma, blueness, redness = self._resized_planes(window, shape)
+        return cv2.merge([luma, redness, blueness])
 
     def _resized_planes(self, window: Window, shape: tuple[int, int]) -> list[np.ndarray]:
         return [resize(window.of_plane(plane, self.shape), *shape) for plane in planes(self.frame)]
