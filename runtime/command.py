@@ -97,13 +97,13 @@ def command(function: Callable[..., None]) -> typer.Typer:
             say("Interrupted.")
             raise typer.Exit(ExitCode.INTERRUPTED) from None
         except ClosedPipeError:
-            # Python flushes standard output once more as it ends, and would complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _drop_unwritable_output()
             raise typer.Exit(ExitCode.PIPE_CLOSED) from None
         except Exception as error:
             if not isinstance(error, MamError | ImportError | OSError) and not is_out_of_memory(error):
                 raise
             say(f"error: {describe(error)}")
+            _drop_unwritable_output()
             raise typer.Exit(exit_code_for(error)) from None
         finally:
             for stop, handler in previous.items():
@@ -119,6 +119,14 @@ def command(function: Callable[..., None]) -> typer.Typer:
         guarded
     )
     return app
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes standard output once more as it ends, and would then complain and change the exit code."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def say(message: str) -> None:

@@ -1,4 +1,5 @@
 import hashlib
+import inspect
 import json
 import os
 import shutil
@@ -206,6 +207,45 @@ def test_a_stale_output_is_redone_only_when_asked(toy, tmp_path, change):
     assert "1 skipped" in invoke(main, *arguments).stderr
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ({}, {"raw": True}, "stale"),
+        ({"raw": True}, {}, "stale"),
+        ({"mode": "crop"}, {"aspect": "1:1"}, "stale"),
+        ({"mode": "blur"}, {"blur": 2}, "stale"),
+        ({}, {"start": 0.04}, "stale"),
+        ({}, {"duration": 0.04}, "stale"),
+        ({"mode": "crop"}, {"aspect": "18:32"}, "skipped"),
+        ({"mode": "blur"}, {"blur": 1, "start": 0}, "skipped"),
+        ({"mode": "boxes"}, {"raw": True}, "skipped"),
+    ],
+)
+def test_an_option_that_changes_the_output_makes_it_stale(toy, tmp_path, before, after, status):
+    arguments = [write_video(tmp_path / "a.mp4", balls(2))], tmp_path / "out", toy
+    assert [outcome.status for outcome in process_all(*arguments, Settings(**before))] == ["done"]
+    after = {"mode": before.get("mode", "overlay")} | after
+    assert [outcome.status for outcome in process_all(*arguments, Settings(**after))] == [status]
+
+
+@pytest.mark.parametrize("folder", ["format1", "format2"])
+def test_what_was_finished_before_refinement_counts_as_done(tmp_path, folder):
+    """The folders were written by the commits 5748ef1 and 8632713. Git keeps no times, so they are stored beside."""
+    root = shutil.copytree(Path(__file__).with_name("earlier_outputs"), tmp_path / "copy")
+    for name, changed in json.loads((root / "times.json").read_text()).items():
+        os.utime(root / name, ns=(changed, changed))
+    before = outputs(root / folder)
+
+    def status(*arguments, **options):
+        (outcome,) = process_all([root / "in"], root / folder, root / "toy.onnx", Settings(*arguments, **options))
+        return outcome.status
+
+    # The first run renews the record, which must not make it claim a refined output.
+    assert [status("blur"), status("blur", raw=True), status("blur"), status("boxes")] == ["skipped"] * 4
+    assert [status("blur", blur=2), status("blur", duration=1), status("mask")] == ["stale"] * 3
+    assert outputs(root / folder) == before
+
+
 def test_a_folder_with_other_files_is_never_replaced(toy, tmp_path):
     (tmp_path / "out" / "a").mkdir(parents=True)
     (tmp_path / "out" / "a" / "thesis.txt").write_text("mine")
@@ -225,14 +265,14 @@ def many(once, toy):
         (folder / "in").mkdir()
         for seed in range(6):
             write_video(folder / "in" / f"{seed}.mp4", balls(400 + seed, seed=seed))
-        list(process_all([folder / "in"], folder / "out", toy, Settings("mask")))
+        list(process_all([folder / "in"], folder / "out", toy, Settings("mask", raw=True)))
         assert len(set(outputs(folder / "out").values())) == 6
 
     return once("many", make)
 
 
 def masks_command(toy, many, out):
-    return [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{out}/", "--mode", "mask"]
+    return [BIN / "mam-run", many / "in", "--engine", toy, "-o", f"{out}/", "--mode", "mask", "--raw"]
 
 
 def wait_until_midway(run, out):
@@ -290,10 +330,11 @@ def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(two_nodes, toy, man
     assert finished.items() <= times(tmp_path).items()
 
 
-def placed(toy, device, gpus):
+def placed(toy, device, gpus, library=None):
     nodes = [{"NodeID": str(i + 1) * 56, "Resources": {"CPU": 4.0, "GPU": count}} for i, count in enumerate(gpus)]
     return place_workers(
-        Worker(engine_path=toy, engine_digest="", settings=Settings(), overwrite=False, device=device), nodes
+        Worker(engine_path=toy, engine_digest="", settings=Settings(), overwrite=False, device=device, library=library),
+        nodes,
     )
 
 
@@ -313,6 +354,20 @@ def test_ray_runs_on_the_gpu_that_was_named_in_each_node_that_has_it(toy):
 def test_ray_gives_each_gpu_or_each_core_a_worker(toy, device, gpus, runs_on, workers):
     worker, places = placed(toy, device, gpus)
     assert (worker.device, len(places)) == (runs_on, workers)
+
+
+def test_ray_keeps_openvino_off_the_gpus(toy):
+    worker, _ = placed(toy, None, [2, 1], "openvino")
+    assert (worker.device, worker.library) == ("cpu", "openvino")
+
+
+def test_ray_still_has_the_private_names_that_keep_it_off_the_network():
+    """The cluster of two nodes shows that no API server starts. This needs no start, and names what has moved."""
+    ray = pytest.importorskip("ray")
+    from ray._private.node import Node
+
+    assert "self.start_api_server(" in inspect.getsource(Node.start_head_processes)
+    assert '"_node_ip_address"' in inspect.getsource(ray.init)
 
 
 def test_a_wrong_device_is_refused_before_ray_starts(toy, archive, tmp_path):

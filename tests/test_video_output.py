@@ -137,7 +137,7 @@ def test_timestamps_aspect_size_and_audio_are_kept_and_tags_are_not(engine, tmp_
 @needs_shared
 @pytest.mark.parametrize("path", sorted((SHARED / "videos").glob("*")), ids=lambda path: path.name)
 def test_ordinary_files(engine, tmp_path, path):
-    process(path, output := tmp_path / "out.mp4", engine)
+    process(path, output := tmp_path / "out.mp4", engine, Settings(raw=True))
     before, after = probe(path), probe(output)
     assert after["times"] == pytest.approx(before["times"], abs=1e-4)
     assert after["video"].get("sample_aspect_ratio", "1:1") == before["video"].get("sample_aspect_ratio", "1:1")
@@ -197,7 +197,7 @@ def test_a_full_disk_ends_clearly(toy, long_video, tmp_path, arguments):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 
-    command = [BIN / "mam-run", long_video, "--engine", toy, "-o", *arguments]
+    command = [BIN / "mam-run", long_video, "--engine", toy, "--raw", "-o", *arguments]
     result = subprocess.run(command, cwd=tmp_path, preexec_fn=small_disk, capture_output=True, text=True, timeout=120)
     assert result.returncode == 1
     assert result.stderr.startswith(f"error: {arguments[0]}: File too large")

@@ -60,14 +60,14 @@ def process_all(
         outcome = worker.outcome_without_work(task)
         return outcome is not None and outcome.status == "skipped"
 
-    plan = plan_tasks([location_of(source) for source in inputs], Path(folder), settings, is_done)
-    for parent in {Path(folder), *(task.output.parent for task in plan.tasks)}:
+    listed = plan_tasks([location_of(source) for source in inputs], Path(folder), settings, is_done)
+    for parent in {Path(folder), *(task.output.parent for task in listed.tasks)}:
         remove_leftovers(parent)
         remove_leftovers(parent / ledger.FOLDER)
     waiting = []
-    for task in plan.tasks:
-        if task in plan.problems:
-            yield Outcome(task, "failed", plan.problems[task])
+    for task in listed.tasks:
+        if task in listed.problems:
+            yield Outcome(task, "failed", listed.problems[task])
         elif outcome := worker.outcome_without_work(task):
             yield outcome
         else:
@@ -77,5 +77,5 @@ def process_all(
     else:
         with closing(worker):
             yield from in_two_rounds(lambda tasks: (worker.do(task, progress) for task in tasks), waiting)
-    for sentence in describe_passed_over(plan.passed_over):  # Last, so that it stands with the summary.
+    for sentence in describe_passed_over(listed.passed_over):  # Last, so that it stands with the summary.
         log.warning(sentence)

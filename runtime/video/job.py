@@ -15,11 +15,11 @@ from ..engine import Engine
 from ..errors import BackendError, MamError, UsageError
 from ..files import STANDARD_STREAM, StrPath, claim, remove_leftovers, scratch_in
 from .cuts import with_cuts_confirmed
+from .reading.items import Items, open_input
 from .reading.locations import location_of
-from .reading.opening import Items, open_input
 from .reading.sound import Sound
 from .reading.source import Header
-from .reframing.stage import reframed, window_for
+from .reframing.look_ahead import reframed, window_for
 from .settings import Format, Settings, mode_for
 from .stages import Mapped, add_maps, gpu_for_codecs
 from .threads import Stopped, interruptibly

@@ -14,7 +14,7 @@ from .naming import Task, name_outputs
 
 
 @dataclass(frozen=True)
-class Plan:
+class TaskList:
     """`problems` says why some of the tasks cannot be done. `passed_over` look like media, but are no input."""
 
     tasks: list[Task]
@@ -22,7 +22,7 @@ class Plan:
     passed_over: list[Path]
 
 
-def plan_tasks(inputs: Sequence[str], folder: Path, settings: Settings, is_done: Callable[[Task], bool]) -> Plan:
+def plan_tasks(inputs: Sequence[str], folder: Path, settings: Settings, is_done: Callable[[Task], bool]) -> TaskList:
     """A tree keeps its shape under `folder`. Each photo is a task, unless its folder `is_done` as a whole."""
     places: dict[str, Path] = {}
     photos: dict[str, Path] = {}
@@ -56,7 +56,7 @@ def plan_tasks(inputs: Sequence[str], folder: Path, settings: Settings, is_done:
     tasks = name_outputs(places | photos, folder, settings, photos)
     problems = _clashes_with_inputs(tasks, {Path(source).parent for source in photos})
     problems |= {task: unreadable[task.source] for task in failing}
-    return Plan(tasks + failing, problems, [path for path in passed_over if _absolute(path) not in places])
+    return TaskList(tasks + failing, problems, [path for path in passed_over if _absolute(path) not in places])
 
 
 def _place(path: Path, root: Path) -> Path:

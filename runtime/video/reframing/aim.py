@@ -15,7 +15,7 @@ SMALLEST_SUBJECT = 0.001  # Of the frame's area. A smaller one steers the window
 MOST_OBJECTS = 8
 EDGE_LOSS = 0.5  # What lies at the window's edge counts this much less than what lies in its middle.
 LOYALTY = 0.6  # An object that the window is on counts this much more than one that it is not on.
-HEADROOM, TALLEST = 0.08, 0.8  # In window heights: the room above an object, and how far down from its top it counts.
+HEADROOM, TALLEST = 0.14, 0.76  # In window heights: the room above an object, and how far down from its top it counts.
 
 
 class Rating(NamedTuple):

@@ -1,0 +1,94 @@
+"""`--start` and `--duration`."""
+
+import numpy as np
+import pytest
+
+from runtime import Engine, InputError
+from runtime.video.job import process
+from runtime.video.picture import Picture, planes
+from runtime.video.reading.decoding import Decoder
+from runtime.video.reading.source import Source
+from runtime.video.settings import Settings
+
+from .videos import ffmpeg, needs_ffmpeg, probe, read_video, serving, sound, synthetic
+
+
+@pytest.fixture(scope="module")
+def engine(toy):
+    with Engine(toy, "cpu", threads=1) as engine:
+        yield engine
+
+
+def frames_of(path, start=None, duration=None):
+    with Source(str(path)) as source:
+        source.limit_to(start, duration)
+        pictures = [item for item in source.read(with_sound=True) if isinstance(item, Picture)]
+        origin = source.header(pictures[0], with_sound=False).origin
+    assert not source.damaged_frames()
+    return [(picture.seconds, planes(picture.frame)[0].tobytes()) for picture in pictures], float(origin)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("open.mp4", ("-x264-params", "open-gop=1:keyint=15:scenecut=0", "-output_ts_offset", 7)),
+        ("refresh.mkv", ("-x264-params", "intra-refresh=1:keyint=25:scenecut=0", "-s", "320x64")),
+        ("interlaced.ts", ("-bf", 2, "-flags", "+ilme+ildct")),
+        ("reordered.avi", ("-bf", 2)),
+    ],
+)
+def test_the_frames_are_those_of_a_whole_run_and_few_others_are_decoded(tmp_path, monkeypatch, name, options):
+    path = synthetic(tmp_path / name, *options, seconds=30, tone="r=32000")
+    whole, origin = frames_of(path)
+    decoded, decode = [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda self, packet: decoded.append(1) or decode(self, packet))
+    for start in (0.25, 13.65, 21.15, 29.45):
+        decoded.clear()
+        wanted = [frame for frame in whole if start <= frame[0] - origin < start + 1]
+        assert frames_of(path, start, 1)[0] == wanted
+        assert len(decoded) < 150
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(("source", "output"), [("in.mp4", "out.mp4"), ("in.mkv", "out.webm")])
+def test_the_sound_is_cut_to_match(engine, tmp_path, caplog, source, output):
+    """It is loud from 5.5 to 6 s. The first frame from 4.95 s on is that at 5."""
+    gate = "aeval=val(0)*between(t\\,5.5\\,6)"
+    path = synthetic(tmp_path / source, "-af", gate, "-g", 10, "-c:a", "flac", "-strict", -2, seconds=9)
+    settings = Settings(raw=True, start=4.95, duration=2)
+    assert process(path, tmp_path / output, engine, settings) == 20
+    assert probe(tmp_path / output)["times"] == pytest.approx(np.arange(20) / 10, abs=0.008)
+    samples = sound(tmp_path / output)
+    assert len(samples) == pytest.approx(96000, abs=1024)  # An encoder fills its last packet.
+    assert np.flatnonzero(np.abs(samples) > 1500)[[0, -1]] == pytest.approx([24000, 48000], abs=100)
+    assert not caplog.text
+
+
+@needs_ffmpeg
+def test_a_duration_ends_a_live_source(engine, tmp_path):
+    content = synthetic(tmp_path / "in.ts", "-g", 10, seconds=12).read_bytes()
+    with serving(content, stall=True) as port:
+        settings = Settings("crop", raw=True, start=1, duration=1.5)
+        assert process(f"tcp://127.0.0.1:{port}", tmp_path / "a.mp4", engine, settings) == 15
+    assert len(read_video(tmp_path / "a.mp4")) == 15
+    assert len(sound(tmp_path / "a.mp4")) == pytest.approx(72000, abs=2100)
+
+
+def test_a_folder_of_frames_keeps_their_names(engine, data_set, tmp_path):
+    totals, settings = set(), Settings("mask", "png", fps=10, start=0.3, duration=0.3)
+    process(data_set / "video0/Imgs", tmp_path / "out", engine, settings, progress=lambda _, total: totals.add(total))
+    assert sorted(path.stem for path in (tmp_path / "out").iterdir()) == ["00003", "00004", "00005"]
+    assert totals == {3}
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("start", "duration", "message"),
+    [(1e12, None, r"Its last is at 1\.90 s\. Give an earlier --start"), (1.02, 0.05, "Give a longer --duration")],
+)
+def test_an_excerpt_without_a_frame_is_an_error(engine, tmp_path, start, duration, message):
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=96x64:r=10:d=2", path := tmp_path / "in.mp4")
+    with pytest.raises(InputError, match=message):
+        process(path, tmp_path / "out.mp4", engine, Settings(start=start, duration=duration))
+    assert list(tmp_path.iterdir()) == [path]

@@ -1,0 +1,154 @@
+"""The commands in a shell pipeline: standard streams, exit codes, summaries and progress."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from importlib.metadata import version
+from pkgutil import resolve_name
+
+import pytest
+
+from runtime import AccuracyError, Engine, progress
+from runtime.cli import main
+from runtime.command import command, progress_bar
+
+from .helpers import BIN, ROOT, fails, invoke, noise
+from .videos import balls, read_video, write_video
+
+
+@pytest.fixture
+def run(toy, tmp_path, monkeypatch):
+    """run(*arguments): mam-run, in a folder that holds the video a.mp4."""
+    monkeypatch.chdir(tmp_path)
+    write_video(tmp_path / "a.mp4", balls(3))
+    return lambda *arguments: invoke(main, "--engine", toy, "--raw", *arguments)
+
+
+def piped(toy, *arguments, **streams):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    return subprocess.Popen([BIN / "mam-run", "-", "--engine", toy, *arguments], env=buffered, **pipes | streams)
+
+
+def test_boxes_come_while_the_input_is_still_open_and_a_closed_pipe_ends_quietly(toy, tmp_path):
+    content = write_video(tmp_path / "a.nut", balls(200), "ffv1", options={"level": "1"}).read_bytes()
+    with piped(toy, "-o", "-", bufsize=0) as run:
+        run.stdin.write(content[: len(content) // 2])
+        assert [json.loads(run.stdout.readline())["frame"] for _ in range(3)] == [0, 1, 2]
+        run.stdout.close()
+        with pytest.raises(BrokenPipeError):
+            while True:
+                run.stdin.write(content[len(content) // 2 :])
+        assert (run.stderr.read(), run.wait(60)) == (b"", 141)
+
+
+def test_an_mp4_with_its_index_at_the_end_is_read_from_a_file_and_explained_from_a_pipe(toy, tmp_path):
+    video, output = write_video(tmp_path / "a.mp4", noise(30, 64, 96)), tmp_path / "b.mp4"
+    with piped(toy, "-o", output) as run:
+        (line,) = run.communicate(video.read_bytes(), 60)[1].decode().splitlines()
+    assert "index at the end" in line
+    assert (run.returncode, output.exists()) == (3, False)
+    with video.open("rb") as file, piped(toy, "-o", output, "--raw", "--quiet", stdin=file) as run:
+        assert run.communicate(timeout=60) == (b"", b"")
+    assert len(read_video(output)) == 30
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        *((["--mode", "crop", "--aspect", text], "Give WIDTH:HEIGHT") for text in ["", "9x16", "9:", "0:1", "1:nan"]),
+        (["--mode", "crop", "--aspect", "1:100"], "too thin"),
+        (["--aspect", "9:16"], "--aspect is for --mode crop"),
+        (["--mode", "mask", "--blur", "2"], "--blur is for --mode blur"),
+        (["--mode", "blur", "--blur", "nan"], "Give a strength"),
+        (["--mode", "crop", "--background", "red"], "--background is for --mode replace"),
+        (["--start", "-1"], "0 or more seconds"),
+        (["--duration", "0"], "more than 0 seconds"),
+        (["-o", "-", "--mode", "mask"], "Only boxes"),
+        (["-o", "-", "--json"], "cannot share standard output"),
+        (["--json=a.mp4"], "ends in .json"),
+        (["-", "-o", "out/", "--ray", "local"], "cannot read standard input"),
+    ],
+)
+def test_bad_usage_gets_one_line_before_any_work(run, tmp_path, arguments, message):
+    result = run("a.mp4", "-o", "b.mp4", *arguments)
+    (line,) = result.stderr.splitlines()
+    assert (result.exit_code, message in line) == (2, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.mp4"]
+
+
+def test_exit_codes_tell_failures_apart(run, monkeypatch):
+    assert run("a.mp4", "-o", "b.mp4", "--nonsense").exit_code == 2
+    assert run("absent.mp4", "-o", "b.mp4").exit_code == 3
+    assert run("a.mp4", "-o", "b.mp4", "--engine", "absent.onnx").exit_code == 3
+    assert run("a.mp4", "absent.mp4", "-o", "out/").exit_code == 4
+    assert run("a.mp4", "-o", "other/", "--device", "cuda:99").exit_code == 5
+
+
+@pytest.mark.parametrize(
+    ("error", "code"), [(AccuracyError("far"), 1), (MemoryError(), 1), (OSError(28, "full"), 1), (ImportError("x"), 5)]
+)
+def test_any_command_has_the_same_exit_codes(error, code):
+    def failing():
+        raise error
+
+    assert invoke(command(failing)).exit_code == code
+    assert fails(command(failing))
+
+
+def test_every_command_states_the_version():
+    scripts = re.findall(r"mam-\w+ = (\S+:\w+)", (ROOT / "setup.cfg").read_text())
+    said = [invoke(resolve_name(script), "--version").stdout for script in scripts]
+    assert said == [f"mam-vsod {version('mam-vsod')}\n"] * 6
+
+
+@pytest.mark.parametrize("arguments", [["-o", "out/a.jsonl"], ["-o", "out/", "--format", "jsonl"]])
+def test_jsonl_implies_boxes(run, tmp_path, arguments):
+    assert run("a.mp4", *arguments).exit_code == 0
+    assert len((tmp_path / "out" / "a.jsonl").read_text().splitlines()) == 3
+
+
+def test_a_quiet_batch_says_only_its_errors_and_its_summary_is_json(run, tmp_path):
+    result = run("--json", "a.mp4", "absent.mp4", "-o", "out/", "--quiet")
+    summary = json.loads(result.stdout)
+    assert [line.partition(" ")[0] for line in result.stderr.splitlines()] == ["error:"]
+    assert [summary[key] for key in ("complete", "done", "skipped", "failed", "frames")] == [False, 1, 0, 1, 3]
+    done = next(entry for entry in summary["outputs"] if entry["status"] == "done")
+    assert (done["input"], done["output"]) == (str(tmp_path / "a.mp4"), str(tmp_path / "out" / "a.mp4"))
+
+
+@pytest.mark.parametrize(("source", "status"), [("a.mp4", "done"), ("absent.mp4", "failed")])
+def test_the_summary_of_one_input_goes_to_a_file(run, tmp_path, source, status):
+    result = run(source, "-o", "-", "--json", "summary.json")
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["outputs"][0]["status"], summary["complete"]) == (status, status == "done")
+    assert len(result.stdout.splitlines()) == summary["frames"]
+
+
+@pytest.mark.parametrize("output", ["b.mp4", "out/"])
+def test_the_library_reaches_the_engine(run, monkeypatch, output):
+    asked, start = [], Engine.__init__
+    monkeypatch.setattr(Engine, "__init__", lambda *args, library: asked.append(library) or start(*args, library))
+    assert run("a.mp4", "-o", output, "--library", "onnxruntime").exit_code == 0
+    assert asked == ["onnxruntime"]
+
+
+def test_a_log_gets_plain_lines_of_what_is_unfinished(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SHORTEST_PAUSE", 0.01)
+    with progress_bar(quiet=True) as silent, progress_bar() as bar:
+        silent.add_task("Unseen")
+        bar.add_task("Finished", total=1, visible=False)
+        bar.advance(bar.add_task("[Frames]", total=9), 3)
+        log = ""
+        while log.count("3/9") < 2:
+            time.sleep(0.01)
+            log += capsys.readouterr().err
+    assert set(log.splitlines()) - {"[Frames]: 0/9"} == {"[Frames]: 3/9"}
+
+
+def test_a_short_step_leaves_no_line(capsys):
+    with progress_bar() as bar:
+        assert list(bar.track(range(3))) == [0, 1, 2]
+    assert capsys.readouterr() == ("", "")
