@@ -22,7 +22,7 @@ from .display import Display
 from .excerpt import Excerpt, from_key_frame, seconds_of
 from .length import Tally
 from .locations import display_name, is_file, is_folder, is_local
-from .picture_files import PictureFiles, is_picture_file
+from .pictures import PictureFiles, is_picture_file
 from .sound import Sound
 from .sound_forms import CHANGEABLE_FORMATS, Form, forms_of
 from .stamps import Listing, listing_of
