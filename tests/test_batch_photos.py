@@ -1,7 +1,6 @@
 """Photos are not a video's frames, no frame sees across a cut, and nothing in a folder is passed over in silence."""
 
 import hashlib
-from dataclasses import asdict
 
 import cv2
 import numpy as np
@@ -31,7 +30,7 @@ def write_photos(folder, names=("1.png", "2.png", "3.png")):
 
 
 def maps_of(source, output, engine, mode="mask", **settings):
-    process(source, output, engine, Settings(mode, "png", **settings))
+    process(source, output, engine, Settings(mode, "png", raw=True, **settings))
     return read_pngs(output)
 
 
@@ -112,7 +111,7 @@ def test_photos_that_the_first_release_made_a_video_of_are_done(toy, tmp_path):
     roll, output = write_photos(tmp_path / "roll"), tmp_path / "out" / "roll.mp4"
     output.parent.mkdir()
     output.write_bytes(b"made by 0.1.0")
-    chosen = asdict(Settings(format="mp4")) | {"hardware": None, "background_file": None}
+    chosen = {"mode": "overlay", "format": "mp4"} | dict.fromkeys(["background", "fps", "hardware", "background_file"])
     made_from = {"engine": hashlib.sha256(toy.read_bytes()).hexdigest(), "settings": chosen}
     write_record(output, {"format": 1, **made_from, "input": stamp(*roll.iterdir()), "output": stamp(output)})
     assert [outcome.status for outcome in process_all([roll], output.parent, toy)] == ["skipped"]

@@ -119,7 +119,9 @@ def test_a_plan_goes_without_a_digest_only_if_that_is_what_tensorrt_refuses(monk
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_format_1_still_runs(toy, tmp_path, library):
     with Engine(described_as(toy, tmp_path / "old.onnx", FORMAT_1), library=library) as old, Engine(toy) as new:
-        assert old.spec == Spec(64, motion=True, network="paper", backbone="resnet50", weights="9bb8cb07b7c7d130")
+        assert old.spec == Spec(
+            64, motion=True, network="paper", backbone="resnet50", weights="9bb8cb07b7c7d130", format=1
+        )
         np.testing.assert_allclose(old(noise(4, 64, 64)), new(noise(4, 64, 64)), atol=1e-4)
 
 

@@ -10,7 +10,7 @@ from runtime.video.reading.decoding import Decoder
 from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
 
-from .videos import ffmpeg, needs_ffmpeg, probe, read_video, serving, sound, synthetic
+from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_video, serving, sound, synthetic, write_video
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +73,14 @@ def test_a_duration_ends_a_live_source(engine, tmp_path):
         assert process(f"tcp://127.0.0.1:{port}", tmp_path / "a.mp4", engine, settings) == 15
     assert len(read_video(tmp_path / "a.mp4")) == 15
     assert len(sound(tmp_path / "a.mp4")) == pytest.approx(72000, abs=2100)
+
+
+@needs_ffmpeg
+def test_a_frame_that_stays_across_the_start_opens_the_excerpt(engine, tmp_path):
+    source = write_video(tmp_path / "in.mp4", balls(5), pts=[0, 40, 5000, 5040, 9000])
+    assert process(source, tmp_path / "out.mp4", engine, Settings(raw=True, start=3, duration=3)) == 3
+    result = probe(tmp_path / "out.mp4")
+    assert [*result["times"], float(result["format"]["duration"])] == pytest.approx([0, 2, 2.04, 3])
 
 
 def test_a_folder_of_frames_keeps_their_names(engine, data_set, tmp_path):

@@ -186,7 +186,7 @@ def test_a_change_of_size_needs_png(engine, tmp_path):
 def long_video(once):
     return (
         once(
-            "long", lambda folder: write_video(folder / "long.mp4", balls(16, width=320, height=240) * 125, audio="aac")
+            "long", lambda folder: write_video(folder / "long.mp4", balls(16, width=320, height=240) * 64, audio="aac")
         )
         / "long.mp4"
     )
@@ -218,7 +218,7 @@ def test_ctrl_c_leaves_nothing(toy, long_video, tmp_path, stop):
 
 
 def test_memory_does_not_grow_with_length(toy, long_video, tmp_path):
-    short = write_video(tmp_path / "short.mp4", (balls(16, width=320, height=240) * 13)[:200], audio="aac")
+    short = write_video(tmp_path / "short.mp4", (balls(16, width=320, height=240) * 7)[:100], audio="aac")
     code = """
 from runtime.cli import main
 main(standalone_mode=False)

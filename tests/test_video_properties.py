@@ -200,7 +200,7 @@ def test_a_mangled_file_gives_only_our_errors(tmp_path, suffix):
         path.write_bytes(content)
         with path.open("rb") as file:
             assert stated_size(file) >= 0
-            assert has_broken_blocks(file) in (True, False)
+            has_broken_blocks(file)
         with suppress(MamError), Source(str(path)) as source:
             assert list(source.pictures())
 

@@ -2,4 +2,4 @@
 
 HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 BT2020 = 9
-WIDE_PRIMARIES = (BT2020, 11, 12)  # With the two P3s.
+WIDE_PRIMARIES = (BT2020, 11, 12)  # 11 is DCI-P3, and 12 is Display P3.

@@ -129,7 +129,7 @@ class Run:
 
     def open(self, scratch: Path, stopped: Stopped) -> tuple[Header, Items]:
         """The header's first picture has the output's size."""
-        if not (opened := open_input(self.source, self.settings, self.gpu, scratch, stopped)):
+        if not (opened := open_input(self.source, self.settings, gpu=self.gpu, scratch=scratch, stopped=stopped)):
             raise _Stopped
         header, items = opened
         if self.settings.mode == "crop":

@@ -56,7 +56,7 @@ class Record:
         if stored["engine"] != self._engine:
             return "it was made with another engine"
         # A record from before refinement does not say `raw`. Its output is finished work, with or without --raw.
-        if {"raw": self._settings["raw"]} | stored["settings"] != self._settings:
+        if {"raw": self._settings["raw"]} | _given(stored["settings"]) != self._settings:
             return "it was made with other settings"
         if self._input is None:
             return "a camera, URL or playlist cannot be compared with what it gave before"
@@ -103,21 +103,23 @@ class Record:
 def _what_shapes_the_output(settings: Settings) -> dict[str, Any]:
     """Settings that give the same output are described alike, such as the aspects 9:16 and 18:32."""
     background = _on_disk(settings.background)
-    where_given = {
-        "blur": settings.blur != 1 and settings.blur,
-        "aspect": settings.mode == "crop" and str(settings.aspect_ratio),
-        "start": settings.start,
-        "duration": settings.duration,
-    }
-    return {
+    described = {
         "mode": settings.mode,
         "background": settings.background,
         "background_file": background and _totals(background),
         "fps": settings.fps,
-        "hardware": None,
         "raw": settings.raw or settings.mode in ("boxes", "motion"),
-        **{name: value for name, value in where_given.items() if value},
+        "blur": None if settings.blur == 1 else settings.blur,
+        "aspect": str(settings.aspect_ratio) if settings.mode == "crop" else None,
+        "start": settings.start or None,
+        "duration": settings.duration,
     }
+    return _given(described)
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    """An option that was not given is as one that did not exist yet."""
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _on_disk(name: str | None) -> Path | None:

@@ -4,7 +4,7 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import cast
@@ -102,7 +102,7 @@ def video_stream(container: InputContainer, name: str) -> av.VideoStream:
 
 def all_packets(container: InputContainer) -> Iterator[av.Packet]:
     """Of the streams that were there on opening, and then an empty one for each, which makes its decoder finish."""
-    with suppress(IndexError):  # After those, PyAV may look for a stream that appeared later and that it does not list.
+    with suppress(IndexError):  # At the end, PyAV raises this if a stream appeared after the input was opened.
         yield from container.demux()
 
 
@@ -115,11 +115,26 @@ def reading(name: str, fault: str = "cannot be read to its end") -> Iterator[Non
     try:
         yield
     except av.FFmpegError as error:
-        # Not chained: FFmpeg's error holds the URL with its password.
+        # The errors are not chained, because FFmpeg's holds the URL with its password.
         raise InputError(
             f"{name} {fault} ({error.strerror}). Check that it is whole, reachable and at most "
             f"{MAX_SIDE} pixels a side."
         ) from None
+
+
+@contextmanager
+def explaining_a_late_index(name: str, is_the_cause: Callable[[], bool]) -> Iterator[None]:
+    """Explain FFmpeg's failure in this block, or its giving nothing."""
+    try:
+        yield
+    except av.FFmpegError:
+        if not is_the_cause():
+            raise
+    if is_the_cause():
+        raise InputError(
+            f"{name} is an MP4 or MOV with its index at the end, which cannot be read as a stream. "
+            "Give it as a file, or move the index with ffmpeg -c copy -movflags faststart."
+        )
 
 
 @functools.cache

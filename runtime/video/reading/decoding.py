@@ -16,7 +16,8 @@ from .containers import SIZE_LIMIT, has_flag
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out the alpha that WebM stores apart.
 DECODING_TIMES_ONLY = ("avi", "asf")  # These do not say when a frame is shown.
 _QUIET_DECODERS = ("hevc", "mjpeg")  # They report damage only if told to fail on it.
-_NOT_DAMAGE = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)  # The middle two: a frame past the size limit.
+# EINVAL and ERANGE are how decoders refuse a frame that is past the size limit.
+_NOT_DAMAGE = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)
 _DV_BLOCK = 80  # Bytes.
 _MOST_HELD_FRAMES = 33  # By a decoder's threads and its reordering together.
 _MOST_KEPT_BYTES = 2**24
@@ -35,7 +36,7 @@ class _RecentPackets:
 
     def __init__(self) -> None:
         self.groups: deque[list[av.Packet]] = deque()
-        self.without_frame: set[int | None] = set()  # Their times.
+        self.without_frame: set[int | None] = set()  # The times of the packets that have given no frame.
         self._count = self._bytes = 0
 
     def add(self, packet: av.Packet) -> None:

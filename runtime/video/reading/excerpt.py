@@ -35,7 +35,7 @@ class Excerpt:
         """An estimate, for the progress bar."""
         left = whole and max(whole - round(self.start * self._rate), 1)
         wanted = self.duration and math.ceil(self.duration * self._rate)
-        return min(filter(None, [left, wanted]), default=None)
+        return min((int(count) for count in (left, wanted) if count), default=None)
 
     def select(self, items: Iterator[Picture | Sound], tracks: Collection[int]) -> Iterator[Picture | Sound]:
         """It ends as soon as the picture and the sound's `tracks` have passed the end."""
@@ -50,8 +50,9 @@ class Excerpt:
                     yield item
             else:
                 assert self.input_origin is not None
+                reached = float(item.pts * item.time_base - self.input_origin)
+                item = self._moved_to_the_start(item, self.input_origin + self.start)
                 begins = item.pts * item.time_base - self.input_origin
-                reached = float(begins)
                 if self.start - self._rounding <= begins < end:
                     if not has_pictures:
                         # A start between two frames moves to the second, so that the output opens on a picture.
@@ -71,6 +72,12 @@ class Excerpt:
             return self.start, self.start
         time = packet.pts * packet.time_base - self.input_origin
         return time, time + (packet.duration or 0) * packet.time_base
+
+    def _moved_to_the_start(self, picture: Picture, start: Fraction) -> Picture:
+        """A frame that began earlier but stays for a while, as in a screen recording, opens the excerpt."""
+        pts, until = math.ceil(start / picture.time_base), picture.pts + picture.duration
+        stays = picture.pts < pts and (until - pts) * picture.time_base > _SHORT_WAIT
+        return replace(picture, pts=pts, duration=until - pts) if stays else picture
 
     def _within_the_duration(self, picture: Picture) -> Picture:
         if self.duration is None:

@@ -14,7 +14,7 @@ Items = Generator[Picture | Sound, None, None]
 
 
 def open_input(
-    name: str, settings: Settings, gpu: int | None, scratch: Path, stopped: Stopped
+    name: str, settings: Settings, *, gpu: int | None, scratch: Path, stopped: Stopped
 ) -> tuple[Header, Items] | None:
     """Read up to the first picture, unless `stopped` first. The input stays open until its items end or are closed."""
 

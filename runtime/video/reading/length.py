@@ -12,7 +12,7 @@ from .containers import has_flag
 SLACK = 0.1  # Seconds. Containers differ on whether the length counts an audio codec's lead-in.
 PLAYLIST_SLACK = 1.0  # A playlist may round the lengths of its parts.
 
-_UNKNOWN_COUNT = 2**30  # From here up: what a writer that cannot go back leaves in the header.
+_UNKNOWN_COUNT = 2**30  # A writer to a pipe cannot fill in the frame count, and leaves one this large or more.
 _UNKNOWN_SECONDS = {"rm": 3600}
 
 
@@ -84,7 +84,7 @@ class Tally:
                 return self._fewer_frames(listed)
             return self._fewer_seconds(self._video_span.length, float((video.duration or 0) * (video.time_base or 0)))
         if kind in ("avi", "ivf"):
-            # Their count may be one of ticks, with no frame at some of them.
+            # The header may count clock ticks instead of frames, and some ticks may have no frame.
             ticks, step = self._last_tick - min(self._first_tick, 0) + 1, max(self._longest_step, 1)
             is_ticks = video.frames - step < ticks <= video.frames + step + max(self._first_tick, 0)
             return None if is_ticks or video.frames >= _UNKNOWN_COUNT else self._fewer_frames(video.frames)

@@ -46,7 +46,9 @@ class PictureFiles:
             time = 0
             for pixels, delay in read_animation(self._path):
                 self.rate = self.rate if time else Fraction(1000, delay)
-                yield Picture(_as_frame(pixels), time, delay, _MILLISECOND, Fraction(1))
+                yield Picture(
+                    _as_frame(pixels), pts=time, duration=delay, time_base=_MILLISECOND, pixel_aspect=Fraction(1)
+                )
                 time += delay
             return
         is_folder = self._path.is_dir()
@@ -58,7 +60,15 @@ class PictureFiles:
             frame, name = _as_frame(read_still(path)), path.stem if is_folder else ""
             if (pages := facts_of(path).pages) > 1:
                 self.notes.append(f"{path} holds {pages} pictures, and only the first or main one is done.")
-            yield Picture(frame, index, 1, 1 / self.rate, Fraction(1), name, unrelated)
+            yield Picture(
+                frame,
+                pts=index,
+                duration=1,
+                time_base=1 / self.rate,
+                pixel_aspect=Fraction(1),
+                name=name,
+                stands_alone=unrelated,
+            )
 
 
 def _as_frame(pixels: np.ndarray) -> av.VideoFrame:

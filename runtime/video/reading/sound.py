@@ -34,7 +34,8 @@ def picture_first(items: Iterator[Picture | Sound], live: bool, scratch: Path) -
             if isinstance(item, Picture):
                 yield item
                 break
-            if live or len(held) < _PACKETS_IN_MEMORY:  # The first packets stay whole: they say what to trim.
+            # The first packets stay in memory, since the disk would lose their side data on samples to skip.
+            if live or len(held) < _PACKETS_IN_MEMORY:
                 held.append(item)
             else:
                 packet = item.packet

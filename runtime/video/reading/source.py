@@ -16,7 +16,7 @@ from av.format import Flags
 from ...errors import InputError
 from ..limits import check_size
 from ..picture import Picture
-from .containers import all_packets, has_flag, open_container, reading, video_stream
+from .containers import all_packets, explaining_a_late_index, has_flag, open_container, reading, video_stream
 from .decoding import Decoded, Decoder
 from .display import Display
 from .excerpt import Excerpt, from_key_frame, seconds_of
@@ -31,11 +31,8 @@ from .truncation import has_broken_blocks
 
 FRAME_RATE = 25  # Of inputs that state none.
 
-_INDEXED_FORMATS = (
-    "mov",
-    "matroska",
-    "avi",
-)  # In these, a seek lands on a key frame before the time that is asked for.
+# In these, a seek lands on a key frame before the time that is asked for.
+_INDEXED_FORMATS = ("mov", "matroska", "avi")
 _LATEST_SEEK = 1e9  # Seconds. FFmpeg counts microseconds in 64 bits.
 _DOWNLOAD = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
 
@@ -99,7 +96,7 @@ class Source:
             # A relay of a file may state that file's length. A download also has a size, an index or a playlist.
             is_whole = (container.size or 0) > 0 or stream.frames or container.format.name == "hls"
             self.live = not (self.seconds and is_whole and _DOWNLOAD.match(source))
-        else:  # A description of a stream is a file, but what it describes is live.
+        else:  # An SDP file or a playlist without an end lies on the disk, but leads to a live stream.
             self.live = container.format.name in ("sdp", "hls") and not self.seconds
         self.rate = stream.guessed_rate if stream.guessed_rate and stream.guessed_rate <= 1000 else self.rate
         usual, mean = stream.base_rate, stream.average_rate
@@ -299,7 +296,7 @@ class Source:
             packets = from_key_frame(packets, stream.index, self._decode_from)
         # FFmpeg reads through a pipe to an index at the end, and then cannot go back to the first frame.
         may_need_to_go_back = self.live and stream.frames and container.format.name.startswith("mov")
-        with reading(name), _index_at_the_end(name, lambda: bool(may_need_to_go_back and not has_frames)):
+        with reading(name), explaining_a_late_index(name, lambda: bool(may_need_to_go_back and not has_frames)):
             for packet in packets:
                 if packet.stream.index != stream.index:
                     if with_sound and packet.size:
@@ -333,7 +330,8 @@ class Source:
                     continue
                 unit, shown = float(packet.time_base), max(packet.dts, packet.dts if packet.pts is None else packet.pts)
                 duration = (packet.duration or 0) * unit or (1 / float(self.rate) if is_video else 0)
-                yield Timed(packet, index, packet.dts * unit, shown * unit + duration, is_video and packet.is_keyframe)
+                is_key_frame = is_video and packet.is_keyframe
+                yield Timed(packet, index, packet.dts * unit, end=shown * unit + duration, is_key_frame=is_key_frame)
 
         may_leap = self.live or has_flag(container, Flags.ts_discont)
         for packet, shift in Timeline[av.Packet](may_leap).repair(timed()):
@@ -341,21 +339,6 @@ class Source:
                 ticks = round(shift / packet.time_base)
                 packet.pts, packet.dts = (None if time is None else time + ticks for time in (packet.pts, packet.dts))
             yield packet
-
-
-@contextmanager
-def _index_at_the_end(name: str, is_the_cause: Callable[[], bool]) -> Iterator[None]:
-    """Explain FFmpeg's failure in this block, or its giving nothing."""
-    try:
-        yield
-    except av.FFmpegError:
-        if not is_the_cause():
-            raise
-    if is_the_cause():
-        raise InputError(
-            f"{name} is an MP4 or MOV with its index at the end, which cannot be read as a stream. "
-            "Give it as a file, or move the index with ffmpeg -c copy -movflags faststart."
-        )
 
 
 def _until_the_next(items: Iterator[Picture | Sound], end: int | None, tick: int) -> Iterator[Picture | Sound]:

@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 JITTER = 1.0  # A track may step back by this much without a restart of the clock.
 KEY_FRAME_JITTER = 0.1  # No reordering of frames reaches across a key frame, so less is enough there.
 LEAD_IN = 0.2  # An audio codec may start this long before zero, with samples that are not played.
-LONGEST_PAUSE = 60.0  # Where the clock may leap, a longer silence of all tracks is a leap.
+LONGEST_PAUSE = 60.0  # In a broadcast or a live source, a longer gap in all tracks is a jump of the clock.
 
 
 @dataclass(frozen=True)

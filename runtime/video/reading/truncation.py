@@ -116,7 +116,7 @@ def _lacks_png_frames(file: IO[bytes], size: int) -> bool:
     while position + 12 <= size and (head := _read_at(file, position, 12))[4:8] != b"IEND":
         missing += int.from_bytes(head[8:], "big") if head[4:8] == b"acTL" else -(head[4:8] == b"fcTL")
         position += 12 + int.from_bytes(head[:4], "big")
-    return 0 < missing < 2**31  # A writer that cannot go back leaves the largest number.
+    return 0 < missing < 2**31  # A writer to a pipe cannot fill in the count, and leaves the largest number.
 
 
 def _has_broken_gif_blocks(file: IO[bytes], size: int) -> bool:

@@ -84,6 +84,6 @@ def _copy_shifted(plane: np.ndarray, target: np.ndarray, offset: float, is_verti
     start = max(nearest - _LOBES, 0)
     surroundings = part(plane, start, 2 * _LOBES)
     shifted = cv2.filter2D(
-        surroundings, -1, taps[:, None] if is_vertical else taps[None], None, (-1, -1), 0, cv2.BORDER_REPLICATE
+        surroundings, -1, taps[:, None] if is_vertical else taps[None], borderType=cv2.BORDER_REPLICATE
     )
     target[:] = part(shifted, nearest - start)

@@ -30,7 +30,7 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
     """Only the header is read so far."""
     formats: tuple[str, ...] = _FORMATS
     head = head_of(path)
-    if head[8:12] == b"WEBP":  # Pillow takes the memory for these on opening.
+    if head[8:12] == b"WEBP":  # Pillow allocates a WebP's pixels on opening, so its size is checked first.
         check_size(str(path), *_webp_size(head))
     if is_heif(head):
         require("pi_heif").register_heif_opener()

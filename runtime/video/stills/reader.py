@@ -113,6 +113,6 @@ def _video_colours(image: Image.Image, path: Path) -> tuple[int, int]:
         return 0, 0
     if stated := image.info.get("nclx_profile"):
         return stated["color_primaries"], stated["transfer_characteristics"]
-    with path.open("rb") as file:  # Pillow does not pass an AVIF file's on.
+    with path.open("rb") as file:  # Pillow does not pass on an AVIF file's colour description.
         found = re.search(rb"colrnclx\0(.)\0(.)", file.read(2**16), re.DOTALL)
     return (found[1][0], found[2][0]) if found else (0, 0)

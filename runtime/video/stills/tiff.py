@@ -18,8 +18,8 @@ from .colour import to_bytes
 from .opening import decoding
 
 _MOST_CHANNELS = 16
-_COPY_OR_MASK = 0b101  # Bits of a page's kind.
-# For others, tifffile needs a further package.
+_COPY_OR_MASK = 0b101  # These bits of a page's subfile type mark a thumbnail or a mask.
+# For other compressions than these, tifffile needs a further package.
 _PLAIN_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS)
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # It remarks on tags that we do not use.
@@ -57,7 +57,7 @@ def read_tiff(path: Path) -> Image.Image | None:
             image = _from_samples(np.moveaxis(page.asarray(), 0, 2) if is_apart else page.asarray(), page, is_grey)
             image.getexif()[ExifTags.Base.Orientation] = int(page.tags.valueof(ExifTags.Base.Orientation, 1))
         elif page.sampleformat != SAMPLEFORMAT.UINT and not is_apart:
-            samples = np.atleast_3d(decode(path, cv2.IMREAD_UNCHANGED))  # Upright already.
+            samples = np.atleast_3d(decode(path, cv2.IMREAD_UNCHANGED))  # OpenCV turns it upright.
             image = _from_samples(samples if is_grey else samples[..., [2, 1, 0, 3][: samples.shape[2]]], page, is_grey)
         elif is_apart and page.bitspersample != 8 and page.compression == COMPRESSION.NONE:
             raise InputError(f"{path} is a kind of TIFF file that cannot be read. Save it as RGB.")

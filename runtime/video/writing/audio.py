@@ -18,7 +18,7 @@ DRIFT = 0.1  # Seconds by which sound may stray from its timestamps before silen
 LONGEST_SILENCE = 60  # Seconds. In a file, a longer gap stays a gap in the timestamps.
 LONGEST_LAG = 5  # Seconds. A recording's sound that is further behind its picture has dropped out.
 
-# Containers also accept codecs that players then cannot play from them.
+# Only these are copied. A container also accepts other codecs, which players then cannot play.
 _PCM = ("pcm_u8", *(f"pcm_{kind}{order}" for kind in ("s16", "s24", "s32", "f32") for order in ("le", "be")))
 _COPIED = {
     "mp4": ("aac", "mp3", "ac3", "eac3", "alac", "flac", "opus"),

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 
 from ...files import print_now
-from ...images import resize
+from ...resizing import to_frame_size
 from ..stages import Mapped
 from .identities import Identities
 from .sinks import RegularFlush, Sink
@@ -24,7 +24,7 @@ _PLACE = ("x", "y", "width", "height")
 
 
 def find_boxes(saliency: np.ndarray, height: int, width: int) -> list[dict[str, Any]]:
-    full = resize(saliency, height, width)
+    full = to_frame_size(saliency, (height, width))
     _, regions, stats, _ = cv2.connectedComponentsWithStats((full > 0.5).view(np.uint8))
     boxes = []
     for region, (x, y, w, h, area) in enumerate(stats.tolist()):

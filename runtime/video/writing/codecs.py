@@ -14,7 +14,7 @@ class Codec:
     name: str
     layout: str  # The planes to render in.
     options: dict[str, str]
-    pixel_format: str | None = None  # Where the codec takes another than the rendered one.
+    pixel_format: str | None = None  # Set where the codec does not take `layout` as it is.
 
 
 X264 = {"preset": "veryfast", "crf": "18"}

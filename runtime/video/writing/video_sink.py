@@ -57,7 +57,8 @@ class VideoSink(Sink):
             self._video.metadata["title"] = PLACEHOLDER
         self._tracks = {stream.index: add_track(self._container, stream, header) for stream in header.audio}
         self._container.start_encoding()
-        self._file = path.open("rb+", buffering=0)  # Beside FFmpeg's own. A recording may be renamed while it runs.
+        # We keep the file open too, since a recording may be renamed while it runs.
+        self._file = path.open("rb+", buffering=0)
         self._flush = RegularFlush(self._file) if header.live else None
         if self._webm_aspect != 1:
             set_pixel_aspect(self._file, *self._size, self._webm_aspect)
