@@ -1,34 +1,55 @@
-"""`mam-eval`'s job: scores by the authors' protocol."""
+"""`mam-eval`'s job: scores by the authors' protocol, and of how the masks look."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
 
 from mamnet.datasets import Video
 from mamnet.labels import Label, read_label
-from mamnet.metrics import Score, average, score_frame, scored_frames
+from mamnet.metrics import Score, as_scored, average, score_frame, scored_frames
 from runtime import Engine, InputError
 from runtime.backends.cpu import usable_cores
 from runtime.errors import require
 from runtime.images import decode, read_image, resize
 from runtime.video.threads import ahead
 
+from .appearance import Appearance, boundary_f, change, mean_figures, video_figures
+
 FORMAT = 1
 
 # For each frame of a video: its map, or the file that holds it.
 Predictions = Callable[[Video], Iterator[np.ndarray | Path]]
 Truth = Callable[[], Label]  # Reads what one frame's map should be.
+Scored = TypeVar("Scored")
 
 
-def from_engine(engine: Engine) -> Predictions:
-    return lambda video: engine.stream(_frames(video))
+class _Predicted(NamedTuple):
+    """A frame's file, and its map or the file that holds that."""
+
+    frame: Path
+    saliency: np.ndarray | Path
+
+    @property
+    def exists(self) -> bool:
+        return not isinstance(self.saliency, Path) or self.saliency.is_file()
+
+    def read_map(self, shape: tuple[int, ...]) -> np.ndarray:
+        saliency = self.saliency
+        return as_scored(decode(saliency, cv2.IMREAD_GRAYSCALE) if isinstance(saliency, Path) else saliency, shape)
+
+    def read_frame(self, shape: tuple[int, ...]) -> np.ndarray:
+        return resize(cv2.cvtColor(read_image(self.frame), cv2.COLOR_RGB2GRAY), *shape)
+
+
+def from_engine(engine: Engine, refine: bool = False) -> Predictions:
+    return lambda video: engine.stream(_frames(video), refine=refine)
 
 
 def _frames(video: Video) -> Iterator[np.ndarray]:
@@ -71,9 +92,15 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: 
 def evaluate(
     videos: Sequence[Video], predictions: Predictions, on_frame: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """The overall `s_measure`, `mae` and `max_f`, and the same for each of `videos`, unless they are stills."""
+    """`s_measure`, `mae`, `max_f`, `boundary_f` and `flicker`: overall, and for each of `videos` that is no still."""
     truths = [{t: partial(_label, video, t) for t in scored_frames(video)} for video in videos]
-    return _evaluate(videos, truths, predictions, on_frame)
+    frames = _score_frames(videos, truths, predictions, _score_with_appearance, on_frame)
+    result = _summary(videos, [[score for score, _ in video] for video in frames])
+    appearances = [video_figures([appearance for _, appearance in video]) for video in frames]
+    for video, figures in zip(videos, appearances, strict=True):
+        if not video.still:
+            result["videos"][video.name] |= figures
+    return mean_figures(appearances) | result
 
 
 def with_motion_labels(videos: Sequence[Video]) -> list[Video]:
@@ -84,11 +111,12 @@ def with_motion_labels(videos: Sequence[Video]) -> list[Video]:
 def evaluate_motion(
     videos: Sequence[Video], engine: Engine, on_frame: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """As `evaluate`, for the motion head. Its truth is where the labels of two neighbouring frames differ."""
+    """The authors' three scores of the motion head. Its truth is where the labels of two neighbouring frames differ."""
     if not (videos := with_motion_labels(videos)):
         raise InputError("Motion is scored on neighbouring frames that both have a label, and there are none.")
     truths = [{t: partial(_change, video, t) for t in _labelled_pairs(video)} for video in videos]
-    return _evaluate(videos, truths, lambda video: engine.stream_motion(_frames(video)), on_frame)
+    scores = _score_frames(videos, truths, lambda video: engine.stream_motion(_frames(video)), _score, on_frame)
+    return _summary(videos, scores)
 
 
 def _labelled_pairs(video: Video) -> list[int]:
@@ -107,16 +135,17 @@ def _change(video: Video, index: int) -> Label:
     return first._replace(mask=((first.mask > 128) != (second > 128)) * np.uint8(255))
 
 
-def _evaluate(
+def _score_frames(
     videos: Sequence[Video],
     truths: Sequence[Mapping[int, Truth]],
     predictions: Predictions,
+    score: Callable[[Truth, _Predicted, _Predicted | None], Scored],
     on_frame: Callable[[], None],
-) -> dict[str, Any]:
-    """`truths` has, for each video, the frames to score."""
+) -> list[list[Scored]]:
+    """`truths` has, for each video, the frames to score. `score` is also given the frame before."""
     require("py_sod_metrics")
-    scores: dict[int, list[Score]] = defaultdict(list)
-    under_way: deque[tuple[int, Future[Score]]] = deque()
+    scores: list[list[Scored]] = [[] for _ in videos]
+    under_way: deque[tuple[int, Future[Scored]]] = deque()
 
     def collect(down_to: int) -> None:
         while len(under_way) > down_to:
@@ -126,27 +155,46 @@ def _evaluate(
     # NumPy and OpenCV release the GIL, so threads use every core.
     with ThreadPoolExecutor(usable_cores()) as pool:
         for number, video in enumerate(videos):
-            for index, prediction in zip(range(len(video.frames)), predictions(video), strict=True):
+            before = None
+            for index, predicted in enumerate(starmap(_Predicted, zip(video.frames, predictions(video), strict=True))):
                 if truth := truths[number].get(index):
-                    under_way.append((number, pool.submit(_score, prediction, truth)))
+                    under_way.append((number, pool.submit(score, truth, predicted, before)))
                     collect(4 * usable_cores())
+                before = predicted
                 on_frame()
         collect(0)
-    by_video = [average(scores[number]) for number in range(len(videos))]
+    return scores
+
+
+def _summary(videos: Sequence[Video], scores: list[list[Score]]) -> dict[str, Any]:
+    by_video = list(map(average, scores))
     return {
         **average(by_video).figures(),
-        "frames": sum(map(len, truths)),
+        "frames": sum(map(len, scores)),
         "videos": {
             video.name: score.figures() for video, score in zip(videos, by_video, strict=True) if not video.still
         },
     }
 
 
-def _score(prediction: np.ndarray | Path, truth: Truth) -> Score:
-    if isinstance(prediction, Path):
-        prediction = decode(prediction, cv2.IMREAD_GRAYSCALE)
-    mask, ignored = truth()
-    if ignored is not None:  # Whatever is predicted there counts as right.
-        prediction = resize(prediction, *mask.shape)
-        prediction, mask = np.where(ignored, prediction.min(), prediction), np.where(ignored, 0, mask)
-    return score_frame(prediction, mask)
+def _score(truth: Truth, predicted: _Predicted, _: _Predicted | None) -> Score:
+    label = truth()
+    return score_frame(*_without_ignored(predicted.read_map(label.mask.shape), label))
+
+
+def _score_with_appearance(truth: Truth, predicted: _Predicted, before: _Predicted | None) -> tuple[Score, Appearance]:
+    label, changed = truth(), None
+    shape = label.mask.shape
+    grey = predicted.read_map(shape)
+    if before and before.exists:
+        changed = change(grey, before.read_map(shape), predicted.read_frame(shape), before.read_frame(shape))
+    grey, mask = _without_ignored(grey, label)
+    is_object = mask > 127
+    return score_frame(grey, mask), Appearance(boundary_f(grey > 127, is_object), float(is_object.mean()), changed)
+
+
+def _without_ignored(grey: np.ndarray, label: Label) -> tuple[np.ndarray, np.ndarray]:
+    """The map and the mask. Whatever is predicted where the label says to ignore counts as right."""
+    if label.ignored is None:
+        return grey, label.mask
+    return np.where(label.ignored, grey.min(), grey), np.where(label.ignored, 0, label.mask)

@@ -3,33 +3,39 @@
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from runtime.command import command, progress_bar
-from runtime.errors import InputError
+from runtime.errors import UsageError
 from runtime.files import write_json
 
 from .options import Backbone, Device, Json, json_draft
-from .score_tables import print_scores
+from .score_tables import difference, print_scores
 
 
 @command
 def eval_main(
     data: Annotated[Path, Option(help="A labelled data set.")],
-    engine: Annotated[list[Path] | None, Option(metavar="FILE...", help="Engine files, to set side by side.")] = None,
+    engine: Annotated[list[Path] | None, Option(metavar="FILE...", help="Engine files, to compare.")] = None,
     ckpt: Annotated[Path | None, Option(help="A checkpoint, `lite` or `starter`, run in PyTorch.")] = None,
     pred: Annotated[Path | None, Option(help="A folder of <video>/<frame>.png.")] = None,
+    refine: Annotated[bool, Option("--refine", help="Score refined maps, as mam-run draws them.")] = False,
     split: Annotated[str, Option(help="The list to use in DAVIS's layout.")] = "val",
     size: Annotated[int, Option(help="The input size for --ckpt.")] = 288,
     device: Device = None,
     backbone_file: Backbone = None,
     json: Json = None,
 ) -> None:
-    """Score with S-measure, MAE and max F, by the authors' protocol. An engine's motion head is scored too."""
+    """Score with the authors' S-measure, MAE and max F, and with boundary F and flicker.
+
+    An engine's motion head is scored too.
+    """
     if not (engine or ckpt or pred):
-        raise InputError("There is nothing to score. Give --engine, --ckpt or --pred.")
+        raise UsageError("There is nothing to score. Give --engine, --ckpt or --pred.")
+    if refine and not (engine or ckpt):
+        raise UsageError("--refine runs the network again, so it cannot improve --pred. Give --engine or --ckpt.")
     from mamnet.datasets import find_videos
     from runtime import Engine
 
@@ -39,19 +45,25 @@ def eval_main(
     with ExitStack() as stack:
         draft = json_draft(stack, json)
         engines = [stack.enter_context(Engine(path, device)) for path in engine or ()]
-        field = [(path, accuracy.from_engine(opened)) for path, opened in zip(engine or (), engines, strict=True)]
+        networks = list(zip(engine or (), engines, strict=True))
         if ckpt:
-            field.append((ckpt, accuracy.from_engine(accuracy.checkpoint_engine(ckpt, size, device, backbone_file))))
+            networks.append((ckpt, stack.enter_context(accuracy.checkpoint_engine(ckpt, size, device, backbone_file))))
+        field = [(path, refine, accuracy.from_engine(opened, refine)) for path, opened in networks]
         if pred:
-            field.append((pred, accuracy.from_folder(pred, videos)))
+            field.append((pred, False, accuracy.from_folder(pred, videos)))
         moving = accuracy.with_motion_labels(videos)
         with_motion = {index: opened for index, opened in enumerate(engines) if opened.spec.motion and moving}
         frames = sum(len(video.frames) for video in len(field) * videos + len(with_motion) * moving)
         with progress_bar() as bar:
             advance = partial(bar.advance, bar.add_task("Frames", total=frames))
-            results = [{"name": str(name), **accuracy.evaluate(videos, source, advance)} for name, source in field]
+            results: list[dict[str, Any]] = [
+                {"name": str(name), "refined": refined, **accuracy.evaluate(videos, source, advance)}
+                for name, refined, source in field
+            ]
             for index, opened in with_motion.items():
                 results[index]["motion"] = accuracy.evaluate_motion(moving, opened, advance)
+        for other in results[1:]:
+            other["difference"] = difference(other, results[0])
         print_scores(results)
         if draft:
             write_json(draft, {"mam_vsod_scores": accuracy.FORMAT, **results[0], "others": results[1:]})

@@ -48,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
         if max(image.shape) > 16384:
             return self.send_error(413, "Post an image of at most 16384 pixels a side")
         try:
-            (saliency,) = engine.stream([cv2.cvtColor(image, cv2.COLOR_BGR2RGB)])
+            saliency = engine.predict(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), refine=True)
         except MamError as error:
             return self.send_error(500, explain=str(error))
         self.send_response(200)

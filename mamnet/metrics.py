@@ -1,12 +1,14 @@
 """S-measure, MAE and max F-measure by the authors' protocol."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from runtime.errors import InputError, require
-from runtime.images import resize
+from runtime.resizing import to_frame_size
 
 from .datasets import Video
 
@@ -32,10 +34,14 @@ def to_grey(saliency: np.ndarray) -> np.ndarray:
     return (saliency * 255).astype(np.uint8)
 
 
+def as_scored(prediction: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A float map in [0, 1], or a uint8 one, as uint8 at a label's height and width."""
+    prediction = to_frame_size(prediction, shape)
+    return prediction if prediction.dtype == np.uint8 else to_grey(prediction)
+
+
 def _prepare(prediction: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    prediction = resize(prediction, *label.shape)
-    grey = prediction if prediction.dtype == np.uint8 else to_grey(prediction)
-    return require("py_sod_metrics").utils.prepare_data(grey, label)
+    return require("py_sod_metrics").utils.prepare_data(as_scored(prediction, label.shape), label)
 
 
 def s_measure(prediction: np.ndarray, label: np.ndarray) -> float:
@@ -43,11 +49,17 @@ def s_measure(prediction: np.ndarray, label: np.ndarray) -> float:
 
 
 def _s_measure(scaled: np.ndarray, truth: np.ndarray) -> float:
-    measure = require("py_sod_metrics").Smeasure()
-    ssim = measure.ssim
-    # An object centred on the last row or column leaves a quadrant empty. It weighs nothing, but would give NaN.
-    measure.ssim = lambda part, true_part: ssim(part, true_part) if part.size else 0.0
-    return float(measure.cal_sm(scaled, truth))
+    return float(_structure_measure().cal_sm(scaled, truth))
+
+
+@functools.cache
+def _structure_measure() -> Any:
+    class Structure(require("py_sod_metrics").Smeasure):  # type: ignore[misc]
+        def ssim(self, pred: np.ndarray, gt: np.ndarray) -> float:
+            """An object centred on the last row or column leaves a quadrant empty. It weighs nothing, but gives NaN."""
+            return super().ssim(pred, gt) if pred.size else 0.0
+
+    return Structure()
 
 
 def score_frame(prediction: np.ndarray, label: np.ndarray) -> Score:

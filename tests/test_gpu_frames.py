@@ -10,7 +10,7 @@ from runtime.resizing import HostResizer, resizer_for
 from runtime.spec import Spec
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
-from .helpers import noise
+from .helpers import ball, noise
 
 CLIP, STREAM = Spec(32, max_batch=2, motion=True), Spec(32, motion=True, state_size=32 * 32)
 LAYOUTS = {
@@ -95,6 +95,35 @@ def test_wrong_gpu_frames_are_refused(fake):
                 list(engine.stream(mixed))
     with pytest.raises(InputError, match="engine on the CPU"):
         list(on_cpu(CLIP).stream([good]))
+
+
+def test_refinement_refuses_gpu_frames_and_goes_on_with_host_frames(fake):
+    frames = [ball(t)[0] for t in range(22)]
+    with on_fake(fake, CLIP) as engine:
+        live = engine.live(refine=True)
+        with pytest.raises(InputError, match="Refinement takes frames in host memory"):
+            live.push(GpuArray(fake, frames[0]))
+        maps = [*(result for frame in frames for result in live.push(frame)), *live.flush()]
+    np.testing.assert_array_equal(maps, list(on_cpu(CLIP).stream(frames, refine=True)))
+
+
+@pytest.mark.parametrize("spec", [CLIP, STREAM])
+def test_gpu_frames_may_be_pushed_and_a_photo_predicted(fake, spec):
+    frames = noise(9, 32, 32)
+    with on_fake(fake, spec) as engine:
+        live = engine.live()
+        maps = [*(result for frame in frames for result in live.push(GpuArray(fake, frame))), *live.flush()]
+        photo = engine.predict(GpuArray(fake, frames[0]))
+    np.testing.assert_array_equal([*map(to_host, maps)], [*on_cpu(spec).stream(frames)])
+    np.testing.assert_array_equal(to_host(photo), on_cpu(spec).predict(frames[0]))
+
+
+def test_the_next_run_is_queued_before_a_push_waits_for_the_one_before(fake):
+    with on_fake(fake, Spec(32)) as engine:
+        counts = [
+            [len(live.push(frame)) for frame in noise(12, 8, 8)] for live in (engine.live(), on_cpu(Spec(32)).live())
+        ]
+    assert [np.flatnonzero(each).tolist() for each in counts] == [[11], [7, 11]]
 
 
 def test_closing_under_a_paused_stream_of_gpu_frames_is_safe(fake):

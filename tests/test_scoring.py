@@ -1,10 +1,13 @@
 import json
+import re
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.appearance import boundary_f, change
 from benchmarks.eval_cli import eval_main
 from mamnet.datasets import find_videos
 from mamnet.labels import read_mask
@@ -184,10 +187,53 @@ def test_a_flat_set_scores_every_image(toy, tmp_path):
 
 def test_an_engine_scores_as_its_checkpoint_beside_it(exported, small_ckpt, toy, data_set, tmp_path):
     engine = exported(motion=True, max_batch=2) / "model.onnx"
-    result, _ = scores(tmp_path, "--engine", engine, toy, "--ckpt", small_ckpt, "--size", 64, "--data", data_set)
+    result, table = scores(tmp_path, "--engine", engine, toy, "--ckpt", small_ckpt, "--size", 64, "--data", data_set)
     second, network = result["others"]
     assert result["s_measure"] == pytest.approx(network["s_measure"], abs=1e-3)
     assert second["s_measure"] > 0.95 > result["s_measure"]
+    assert second["difference"]["s_measure"] == second["s_measure"] - result["s_measure"]
+    assert re.search(rf"\(2\) - \(1\) +\+{second['difference']['s_measure']:.4f}", table)
+
+
+def test_boundary_f_of_outlines_worked_by_hand():
+    label, empty = np.zeros((2, 40, 40), bool)
+    label[10:20, 10:20] = True
+    twice = label | np.roll(label, 15, (0, 1))
+    assert [boundary_f(np.roll(label, shift, 1), label) for shift in (0, 2, 15)] == [1, 1, 0]
+    assert boundary_f(np.roll(label, 3, 1), label) == pytest.approx(22 / 36)  # One side strays, and 4 of the other.
+    assert boundary_f(twice, label) == pytest.approx(2 / 3)
+    assert (boundary_f(empty, empty), boundary_f(empty, label)) == (1, 0)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 200), (200, 9)])
+def test_change_is_measured_in_frames_too_small_for_optical_flow(shape):
+    frame = noise(*shape)[..., 0]
+    assert change(np.full(shape, 51, np.uint8), np.zeros(shape, np.uint8), frame, frame) == pytest.approx(0.2)
+
+
+def test_flicker_counts_blinking_and_not_motion(tmp_path):
+    scene, mask = cv2.GaussianBlur(noise(96, 200), (0, 0), 1.5), np.zeros((96, 200), np.uint8)
+    mask[30:60, 70:100] = 255
+    for t in range(6):
+        view = np.s_[:, 4 * t : 4 * t + 128]
+        for video, is_shown in (("steady", True), ("blinking", t % 2)):
+            write_image(tmp_path / f"data/{video}/Imgs/{t}.png", scene[view])
+            write_image(tmp_path / f"data/{video}/GT_object_level/{t}.png", mask[view])
+            write_image(tmp_path / f"pred/{video}/{t}.png", mask[view] * is_shown)
+    result, _ = scores(tmp_path, "--pred", tmp_path / "pred", "--data", tmp_path / "data")
+    flickers = [result["videos"][video]["flicker"] for video in ("steady", "blinking")]
+    assert [*flickers, result["flicker"], result["boundary_f"]] == pytest.approx([0, 1, 0.5, 0.75], abs=0.02)
+
+
+def test_maps_are_raw_unless_refinement_is_asked_for(toy, tmp_path):
+    for folder, image in zip(("X-Image", "X-Mask"), ball(0, 1600, 300), strict=True):
+        write_image(tmp_path / "data" / folder / "0.png", image)
+    arguments = "--data", tmp_path / "data"
+    (raw, _), (refined, table) = (scores(tmp_path, "--engine", toy, *arguments, *more) for more in ([], ["--refine"]))
+    assert (raw["refined"], refined["refined"], refined["flicker"]) == (False, True, None)
+    assert raw["boundary_f"] < 0.6 < 0.99 < refined["boundary_f"]
+    assert ", refined" in table
+    assert "cannot improve --pred" in invoke(eval_main, "--pred", tmp_path, *arguments, "--refine").stderr
 
 
 def test_an_empty_folder_is_no_data_set(toy, tmp_path):

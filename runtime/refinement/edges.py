@@ -21,7 +21,7 @@ RANGE = 8.0  # The logits that are kept apart in 8 bits. The map is 0 or 255 bey
 FAINTEST = -6.0  # The logit of an opacity of 1 in 255.
 CELLS = 192  # Along a side of the window, in the coarse grid on which colours are compared.
 SMALLEST_CELL = 1.5  # Pixels.
-BAND = 1  # Cells on either side of the network's edge that colours may overrule.
+BAND = 1.0  # Cells on either side of the network's edge in which colours may overrule it fully.
 REACH = 9  # The side of the square of cells whose colours are compared.
 FEWEST = 4  # Sure cells of each side in that square, for full trust.
 NOISE = (6.0, 2.0, 2.0)  # Grey levels that luma and chroma vary by in any case.
@@ -29,6 +29,8 @@ DOUBTFUL, CLEAR = 8.0, 40.0  # The squared distance of the two colours in standa
 TOLERANCE = 0.15  # A colour that is this near to one of the two, as a share of their distance, counts as pure.
 
 _OPACITY = np.rint(255 * to_map(np.linspace(-RANGE, RANGE, 256))).astype(np.uint8)
+_STEEP = np.interp(range(256), (64, 191), (0, 255)).astype(np.uint8)
+_NEAR_HALF = np.interp(range(256), (16, 56, 199, 239), (0, 255, 255, 0)).astype(np.uint8)
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 _ROW = 1024  # OpenCV samples only at places that form a picture, of fewer than 32,768 rows and columns.
 
@@ -46,11 +48,9 @@ def fit_edges(found: Found) -> np.ndarray:
     window = Window.covering(box, view.shape)
     grid = max(round(window.shape[0] / cell), 1), max(round(window.shape[1] / cell), 1)
     opacity, colours = _enlarged(patch, window), view.luma_chroma(window, window.shape)
-    cells, is_object = resize(colours, *grid), resize(opacity, *grid) > 127
-    if (screen := screen_colour(cells[::4, ::4][~is_object[::4, ::4]])) is not None:
+    if (screen := screen_colour(view, window, opacity)) is not None:
         cv2.min(opacity, key(colours, screen), opacity)
-        is_object = resize(opacity, *grid) > 127
-    if rules := _colour_rules(cells, is_object):
+    if rules := _colour_rules(resize(colours, *grid), resize(opacity, *grid)):
         _apply(rules, colours, opacity)
     result[window.slices] = opacity
     return result
@@ -79,11 +79,11 @@ class _Colours(NamedTuple):
     samples: np.ndarray
 
 
-def _colour_rules(colours: np.ndarray, is_object: np.ndarray) -> _Rules | None:
-    """None if there is no edge."""
-    around = np.ones((2 * BAND + 1, 2 * BAND + 1), np.uint8)
-    inside, outside = (cv2.erode(side.view(np.uint8), around) for side in (is_object, ~is_object))
-    band = 1 - inside - outside
+def _colour_rules(colours: np.ndarray, opacity: np.ndarray) -> _Rules | None:
+    """From the cells' colours and the network's opacity of them. None if there is no edge."""
+    inside, outside = (cv2.erode(side.view(np.uint8), _NEIGHBOURS) for side in (opacity > 127, opacity <= 127))
+    # The band fades with the distance from the edge, since whole cells would show as steps.
+    band = cv2.LUT(cv2.GaussianBlur(cv2.LUT(opacity, _STEEP), (0, 0), BAND), _NEAR_HALF)
     cells = np.flatnonzero(cv2.dilate(band, _NEIGHBOURS))  # Rules are interpolated, so the neighbours need one too.
     if not len(cells):
         return None
@@ -96,7 +96,7 @@ def _colour_rules(colours: np.ndarray, is_object: np.ndarray) -> _Rules | None:
     offsets = 0.5 - np.einsum("ij,ij->i", weights, front.mean + back.mean) / 2
     rules.linear.reshape(-1, 4)[cells] = np.column_stack([weights, offsets])
     enough = np.minimum(np.minimum(front.samples, back.samples) / FEWEST, 1)
-    rules.trust.ravel()[cells] = np.interp(distance, (DOUBTFUL, CLEAR), (0, 255)) * enough * band.ravel()[cells]
+    rules.trust.ravel()[cells] = np.interp(distance, (DOUBTFUL, CLEAR), (0, 1)) * enough * band.ravel()[cells]
     return rules
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from .patch import Patch
 from .views import Window
 
-FAINTEST = -2.0  # The logit from which the first look's best guess is worth a second look.
+FAINTEST = -5.0  # The logit from which the first look's best guess is worth a second look.
 SMALLEST = 0.01  # Of the largest object's area. A smaller speck does not widen the window.
-MARGIN = 0.2  # Of the objects' box, on each side. Lite was trained on such crops.
+MARGIN = 0.15  # Of the objects' box, on each side. Lite was trained on such crops.
 LEAST_MARGIN = 0.015  # Of the frame. The first look cannot place an object more exactly.
 LEAST_SIDE = 48  # Pixels. A smaller window holds too little to be recognised.
 SHRINKING = 0.15  # For each frame: the share of its spare room that the window gives up.

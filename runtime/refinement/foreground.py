@@ -4,10 +4,14 @@ A pixel there is a mix of both. It is moved towards the object's colour nearby, 
 more than the background's share in it can explain. This works on one plane at a time, in any colour space.
 """
 
+from collections.abc import Mapping
+
 import cv2
 import numpy as np
 
 from ..images import resize
+from .screens import screen_colour, without_spill
+from .views import View, Window
 
 CELLS = 270  # Along a side of the plane, in the coarse grid on which the two colours are estimated.
 REACH = 7  # The side of the square of cells whose colours are averaged.
@@ -15,7 +19,17 @@ BLEED = 2  # Pixels by which the lens and subsampled chroma carry the background
 LAST_RESORT = 1e-3  # The weight of a mixed cell beside a pure one. A thin strand has no pure ones.
 
 
-class Rim:
+def own_colours(
+    view: View, planes: list[np.ndarray], alphas: Mapping[tuple[int, ...], np.ndarray], is_rgb: bool
+) -> list[np.ndarray]:
+    """The uint8 `planes` of `view`, with the object's own colours at its edge. `alphas` go by shape."""
+    rims = {shape: _Rim(alpha) for shape, alpha in alphas.items()}
+    planes, alpha = [rims[plane.shape].cleaned(plane) for plane in planes], alphas[view.shape]
+    screen = screen_colour(view, Window.whole(view.shape), alpha)
+    return planes if screen is None else without_spill(planes, alpha, screen, is_rgb)
+
+
+class _Rim:
     """The edge of a uint8 `alpha`, ready to clean the planes of that size."""
 
     def __init__(self, alpha: np.ndarray) -> None:

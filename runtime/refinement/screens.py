@@ -1,17 +1,24 @@
-"""Keying out a green or blue screen where it shows through gaps that are too narrow for the network."""
+"""A green or blue screen: keying it out of gaps too narrow for the network, and its tint out of soft edges."""
 
 import cv2
 import numpy as np
 
+from ..images import resize
+from .views import View, Window
+
 VIVID = 60  # The least distance of a screen's chroma from grey. Lawns and most skies stay below it.
 EVEN = 0.9  # The share of the background that must have the screen's colour.
 SAME, OTHER = 0.2, 0.5  # The distances from that colour, as shares of its vividness, at which the key starts and ends.
+SPILL = 3  # How far into the object the screen's tint is removed, in cells of the grid.
 
+_GRID = (160, 160)
+_SAMPLES = (48, 48)
 _WEIGHTS = np.array([[0.5, 1, 1]])  # Luma counts less, as a screen is never lit evenly.
 
 
-def screen_colour(background: np.ndarray) -> np.ndarray | None:
-    """From uint8 samples (N, 3) of the background's Y, Cr and Cb. None if it is no screen."""
+def screen_colour(view: View, window: Window, opacity: np.ndarray) -> np.ndarray | None:
+    """The Y, Cr and Cb of the background in `window`, of which `opacity` is uint8. None if it is no screen."""
+    background = view.luma_chroma(window, _SAMPLES)[resize(opacity, *_SAMPLES) < 128]
     if not len(background):
         return None
     colour = np.median(background, 0)
@@ -25,6 +32,32 @@ def key(colours: np.ndarray, screen: np.ndarray) -> np.ndarray:
     distance = cv2.transform(cv2.LUT(colours, distances[:, None].astype(np.uint8)), np.ones((1, 3)))
     ramp = np.interp(np.arange(256) / _vividness(screen), (SAME, OTHER), (0, 255))
     return cv2.LUT(distance, ramp.astype(np.uint8))
+
+
+def without_spill(planes: list[np.ndarray], opacity: np.ndarray, screen: np.ndarray, is_rgb: bool) -> list[np.ndarray]:
+    """G, B and R, or Y, Cb and Cr, with no tint of the `screen` near the object's edge."""
+    if is_rgb:
+        colour = cv2.cvtColor(screen.astype(np.uint8)[None, None], cv2.COLOR_YCrCb2RGB)[0, 0, [1, 2, 0]]
+        coloured, grey = cv2.merge(planes), colour.mean()
+    else:
+        colour, coloured, grey = screen[[2, 1]], cv2.merge(planes[1:]), 128
+    tint = colour - grey
+    per_level = tint / (tint @ tint)
+    share = cv2.transform(coloured, np.append(per_level, -grey * per_level.sum())[None] * 255)
+    share = _spilt(share, opacity)
+    cleaned = [
+        cv2.addWeighted(plane, 1, share, -part / 255, 0) for plane, part in zip(cv2.split(coloured), tint, strict=True)
+    ]
+    return cleaned if is_rgb else [planes[0], *cleaned]
+
+
+def _spilt(share: np.ndarray, opacity: np.ndarray) -> np.ndarray:
+    """Of each pixel's uint8 `share` of the screen's tint, what is near the edge and more than the object has within."""
+    within = cv2.erode(resize(opacity, *_GRID), np.ones((2 * SPILL + 1, 2 * SPILL + 1), np.uint8))
+    weight, around = within / np.float32(255), (4 * SPILL + 3, 4 * SPILL + 3)
+    own = cv2.blur(resize(share, *_GRID) * weight, around) / (cv2.blur(weight, around) + 1e-3)
+    excess = cv2.subtract(share, resize(cv2.convertScaleAbs(own), *share.shape))
+    return cv2.multiply(excess, resize(cv2.blur(255 - within, (3, 3)), *share.shape), scale=1 / 255)
 
 
 def _vividness(colour: np.ndarray) -> float:

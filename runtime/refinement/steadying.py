@@ -7,8 +7,8 @@ from ..images import resize
 from .patch import Found, Patch
 
 SIDE = 144  # Of the pictures between which the flow is found.
-MEMORY = 0.7  # The most that the frame before may count for.
-MISMATCH = 40.0  # Grey levels. Where the two frames differ by this much along the flow, it counts for nothing.
+MEMORY = 0.6  # The most that the frame before may count for.
+MISMATCH = 60.0  # Grey levels. Where the two frames differ by this much along the flow, it counts for nothing.
 
 
 def steadied(found: Found, before: Found) -> Found:
@@ -26,7 +26,9 @@ def steadied(found: Found, before: Found) -> Found:
 def _flow(now: np.ndarray, then: np.ndarray) -> np.ndarray:
     """(SIDE, SIDE, 2): for each pixel of `now`, how far across and down it lay in `then`."""
     finder = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
-    finder.setFinestScale(1)
+    finder.setFinestScale(0)
+    finder.setPatchStride(6)  # Fewer patches and steps than the preset's halve the time, and steady nearly as well.
+    finder.setGradientDescentIterations(6)
     return finder.calc(now, then, None)  # type: ignore[call-overload]
 
 

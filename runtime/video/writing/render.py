@@ -5,7 +5,7 @@ import cv2
 import numpy as np
 
 from ...images import resize
-from ...refinement.foreground import Rim
+from ...refinement.foreground import own_colours
 from ...resizing import to_frame_size
 from ..picture import FULL, LIMITED, RGB, Picture, convert, planes
 from ..settings import MAP_MODES, Settings
@@ -53,8 +53,7 @@ class Renderer:
         sources = planes(convert(picture.frame, self.layout, self.matrix))
         alphas = {shape: self._alpha(grey, shape) for shape in {plane.shape for plane in sources}}
         if self._cleans_edges:
-            rims = {shape: Rim(alpha) for shape, alpha in alphas.items()}
-            sources = [rims[source.shape].cleaned(source) for source in sources]
+            sources = own_colours(picture, sources, alphas, self.matrix == RGB)
         for index, (source, target) in enumerate(zip(sources, targets, strict=False)):
             alpha = alphas[source.shape]
             if self.mode == "cutout":
