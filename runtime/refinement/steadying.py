@@ -4,11 +4,17 @@ import cv2
 import numpy as np
 
 from ..images import resize
-from .patch import Found, Patch
+from .patch import SURE, Found, Patch
 
 SIDE = 144  # Of the pictures between which the flow is found.
 MEMORY = 0.6  # The most that the frame before may count for.
 MISMATCH = 60.0  # Grey levels. Where the two frames differ by this much along the flow, it counts for nothing.
+# Where the flow is wrong, a few pixels may match by chance, and would keep a ghost of the object. So a logit rises by
+# more than a little only if everything around it matches closely.
+LITTLE = 2.0
+CLOSE = 20.0  # Grey levels.
+
+_AROUND = np.ones((15, 15), np.uint8)
 
 
 def steadied(found: Found, before: Found) -> Found:
@@ -17,10 +23,16 @@ def steadied(found: Found, before: Found) -> Found:
     now, then = (frame.view.luma_chroma(window, (SIDE, SIDE)) for frame in (found, before))
     flow = _flow(cv2.extractChannel(now, 0), cv2.extractChannel(then, 0))
     difference = cv2.transform(cv2.absdiff(now, _moved(then, flow)), np.ones((1, 3)))
-    mismatch = cv2.blur(difference, (3, 3)).astype(np.float32)
-    weight = resize(MEMORY * np.maximum(1 - mismatch / MISMATCH, 0), *logits.shape)
+    mismatch = cv2.blur(difference, (3, 3))
+    weight = resize(MEMORY * _match(mismatch, MISMATCH), *logits.shape)
+    most = resize(LITTLE + 2 * SURE * _match(cv2.dilate(mismatch, _AROUND), CLOSE), *logits.shape)
     remembered = _moved(before.patch.over(window, logits.shape), flow)
-    return Found(found.view, Patch(window, logits + weight * (remembered - logits)))
+    return Found(found.view, Patch(window, logits + np.minimum(weight * (remembered - logits), most)))
+
+
+def _match(mismatch: np.ndarray, limit: float) -> np.ndarray:
+    """From 1 for no mismatch, down to 0 at the `limit`."""
+    return np.maximum(1 - mismatch / np.float32(limit), 0)
 
 
 def _flow(now: np.ndarray, then: np.ndarray) -> np.ndarray:
