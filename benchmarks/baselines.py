@@ -25,8 +25,10 @@ StockFile = Callable[[str], Path]
 
 def stock_network(network: Network) -> MMN:
     """Users can get only the paper's network elsewhere. Beside any other, it is timed with seeded weights."""
-    if isinstance(network, MMN):
-        return network
+    return network if isinstance(network, MMN) else seeded_paper_network()
+
+
+def seeded_paper_network() -> MMN:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         seeded = MMN(PAPERS_BACKBONE).eval().requires_grad_(False)

@@ -10,7 +10,7 @@ from runtime.command import command, say
 from runtime.errors import AccuracyError
 from runtime.files import write_json
 
-from .options import Backbone, Device, Json, json_draft
+from .options import Backbone, Device, Json, LibraryOption, json_draft
 from .tables import print_speed
 
 
@@ -21,8 +21,11 @@ def bench_main(
     batch: Annotated[list[int] | None, Option(metavar="N...", help="More batch sizes to measure FPS at.")] = None,
     runs: Annotated[int | None, Option(min=1, help="Timed runs. [default: 10 on a CPU, 200 on a GPU]")] = None,
     device: Device = None,
+    library: LibraryOption = None,
     compile: Annotated[bool, Option(help="On a GPU, include torch.compile, which tunes for minutes.")] = True,
-    memory: Annotated[bool, Option(help="Measure peak memory, in a fresh process for each row.")] = True,
+    memory: Annotated[
+        bool, Option(help="Measure the time to open and the peak memory, in a fresh process for each row.")
+    ] = True,
     backbone_file: Backbone = None,
     json: Json = None,
 ) -> None:
@@ -31,7 +34,10 @@ def bench_main(
 
     with ExitStack() as stack:
         draft = json_draft(stack, json)
-        result = benchmark(engine, ckpt, batch or (), runs, device, compile, memory, say, backbone_file)
+        result = benchmark(
+            engine, ckpt, batches=batch or (), runs=runs, device=device, compiled=compile, memory=memory, say=say,
+            backbone_file=backbone_file, library=library, bars=True,
+        )  # fmt: skip
         print_speed(result)
         if draft:
             write_json(draft, result)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from runtime import BackendError, Engine, MamError
-from runtime.backends import gpu_index
+from runtime.backends import Library, gpu_index
 from runtime.backends.cpu import usable_cores
 from runtime.backends.openvino import library as openvino
 from runtime.clips import CLIP_FRAMES
@@ -47,6 +47,7 @@ class Contender:
     precision: str = "fp32"
     ours: bool = False
     failure: str = ""
+    library: Library | None = None  # For an engine's ONNX file.
 
     @property
     def required(self) -> bool:
@@ -73,7 +74,7 @@ def _engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
         from runtime.backends.pytorch import open_pt2
 
         source = open_pt2(contender.path, contender.device, inductor=True)
-    with Engine(source, contender.device) as engine:
+    with Engine(source, contender.device, library=contender.library) as engine:
         backend, spec = engine.backend, engine.spec
         timed: Callable[[], object] = lambda: engine(clips)  # noqa: E731
         runs = [min(spec.max_batch, len(clips) - start) for start in range(0, len(clips), spec.max_batch)]

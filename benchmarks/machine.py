@@ -15,17 +15,22 @@ _PACKAGES = (
     "mam-vsod torch triton onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-cu12 tensorrt-cu13 tensorrt-rtx "
     "polygraphy cuda-bindings cuda-core numpy av pillow opencv-python-headless"
 )
+# Those that set the speed of a precision, as Linux names them on x86 and on Arm.
+_INSTRUCTION_SETS = "avx2 avx_vnni avx512f avx512_vnni avx512_bf16 amx_int8 amx_bf16 asimddp i8mm bf16"
 
 
 def describe_machine(device: str = "cpu") -> dict[str, Any]:
     cpu, versions = platform.processor() or platform.machine(), {"python": platform.python_version()}
+    words: list[str] = []
     with suppress(OSError):
-        cpu = next(iter(re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())), cpu)
+        cpuinfo = Path("/proc/cpuinfo").read_text()
+        cpu, words = next(iter(re.findall(r"model name\s*: (.+)", cpuinfo)), cpu), cpuinfo.split()
     for package in _PACKAGES.split():
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     hardware: dict[str, Any] = {
         "cpu": cpu,
+        "instruction_sets": [name for name in _INSTRUCTION_SETS.split() if name in words],
         "cores": usable_cores(),
         "system": f"{platform.system()} {platform.machine()}",
     }

@@ -1,4 +1,6 @@
-"""Multiply-accumulates of convolutions and matrix products, counted from the graphs without running them."""
+"""Parameters, and multiply-accumulates of convolutions and matrix products, counted without running a network."""
+
+from functools import cache
 
 import torch
 from torch import nn
@@ -17,9 +19,16 @@ def _count(module: nn.Module, spec: Spec) -> float:
     return counter.get_total_flops() / 2e9 * (CLIP_FRAMES if spec.stream else 1)
 
 
+@cache
 def reference_gmacs(spec: Spec) -> float:
     """For a clip through the reference network. That of the paper runs as its authors run it."""
     return _count(untrained(spec.network, spec.backbone), Spec(spec.size))
+
+
+@cache
+def parameters(spec: Spec) -> int:
+    """Of the reference network, with its motion head if the engine has one."""
+    return sum(weight.numel() for weight in untrained(spec.network, spec.backbone, spec.motion).parameters())
 
 
 def deployed_gmacs(spec: Spec) -> float:

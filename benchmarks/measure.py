@@ -1,4 +1,4 @@
-"""Latency and memory."""
+"""Latency, the time to open, and memory."""
 
 import multiprocessing
 import threading
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
+from calibration.progress import SILENT, Progress
 from runtime.backends import gpu_index
 from runtime.cuda.driver import Device
 
@@ -29,7 +30,7 @@ class Latency:
 Timing = tuple[Latency, Latency | None]
 
 
-def take_turns(runners: Sequence[Runner], runs: int) -> list[Timing | Exception]:
+def take_turns(runners: Sequence[Runner], runs: int, progress: Progress = SILENT) -> list[Timing | Exception]:
     """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions.
 
     A runner that fails drops out, and its result is its error.
@@ -38,7 +39,7 @@ def take_turns(runners: Sequence[Runner], runs: int) -> list[Timing | Exception]
     errors: dict[int, Exception] = {}
     on_gpu = any(runner.compute for runner in runners)
     warm_up = 5 if on_gpu else 2  # ONNX Runtime plans its memory on run two.
-    for _ in range(warm_up + runs):
+    for _ in progress.track(range(warm_up + runs), "Rounds"):
         for index, (runner, (host, compute)) in enumerate(zip(runners, samples, strict=True)):
             if index in errors:
                 continue
@@ -56,13 +57,20 @@ def take_turns(runners: Sequence[Runner], runs: int) -> list[Timing | Exception]
     ]
 
 
-def peak_megabytes(contender: Contender, clips: np.ndarray) -> float:
-    """Of a fresh process that loads the contender and runs it: all its RAM, or on a GPU what it takes of that."""
+@dataclass(frozen=True)
+class FreshStart:
+    """Of a new process that opens a contender and runs it. Memory is all its RAM, or on a GPU what it takes of that."""
+
+    open_seconds: float
+    peak_memory_mb: float
+
+
+def start_afresh(contender: Contender, clips: np.ndarray) -> FreshStart:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_bytes, contender, clips).result() / 1e6
+        return pool.submit(_open_and_run, contender, clips).result()
 
 
-def _peak_bytes(contender: Contender, clips: np.ndarray) -> int:
+def _open_and_run(contender: Contender, clips: np.ndarray) -> FreshStart:
     gpu = None if contender.device == "cpu" else Device(gpu_index(contender.device))
     free, process = gpu.free_bytes() if gpu else 0, psutil.Process()
     peak, done = 0, threading.Event()
@@ -76,9 +84,11 @@ def _peak_bytes(contender: Contender, clips: np.ndarray) -> int:
             sample()
 
     threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
     with contender.open(clips) as runner:
+        open_seconds = time.perf_counter() - start
         for _ in range(2):
             runner.timed()
         sample()
         done.set()
-    return peak
+    return FreshStart(open_seconds, peak / 1e6)

@@ -6,16 +6,18 @@ from typing import Annotated
 
 from typer import Option
 
-from runtime.errors import InputError
+from runtime.backends import Library
+from runtime.errors import UsageError
 from runtime.files import atomic
 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Record the result.")]
 Backbone = Annotated[Path | None, Option(help="The shipped weights' encoder, in place of the download.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")]
+LibraryOption = Annotated[Library | None, Option(help="What runs an .onnx file. [default: the faster one]")]
 
 
 def json_draft(stack: ExitStack, json: Path | None) -> Path | None:
     """Opened before the work, so that an unwritable folder fails at once."""
     if json and json.exists() and json.suffix.lower() != ".json":
-        raise InputError(f"--json would replace {json}. Give a name that ends in .json.")
+        raise UsageError(f"--json would replace {json}. Give a name that ends in .json.")
     return stack.enter_context(atomic(json)) if json else None

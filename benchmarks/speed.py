@@ -1,6 +1,5 @@
 """`mam-bench`'s job: engines beside PyTorch and the stock export, in one run."""
 
-import json
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -11,18 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from calibration.progress import Progress
 from export import probes
+from export.provenance import find_checkpoint
 from mamnet import checkpoint, pretrained
 from mamnet.base import Network
 from runtime import Engine, InputError
+from runtime.backends import Library
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 
 from .baselines import baselines, stock_network
 from .contenders import Contender, Runner, cause_of
 from .machine import describe_machine, peak_tmacs
-from .macs import deployed_gmacs, reference_gmacs
-from .measure import Timing, peak_megabytes, take_turns
+from .macs import deployed_gmacs, parameters, reference_gmacs
+from .measure import Timing, start_afresh, take_turns
 from .results_check import ResultsCheck
 
 FORMAT = 1
@@ -31,6 +33,7 @@ PUBLISHED = {
     "backbone": "resnet101",
     "size": 288,
     "s_measure": 0.897,
+    "model_mib": 194,
     "gmacs": 83,
     "ms": 40,
     "batched_fps": 164,
@@ -47,11 +50,13 @@ def benchmark(
     memory: bool = True,
     say: Callable[[str], None] = lambda message: None,
     backbone_file: Path | None = None,
+    library: Library | None = None,
+    bars: bool = False,
 ) -> dict[str, Any]:
     """The content of `mam-bench --json`. Latency and memory are those of a single clip."""
-    specs = []
+    specs, progress = [], Progress(say, bars)
     for path in engines:
-        with Engine(path, device) as engine:
+        with Engine(path, device, library=library) as engine:
             specs.append(engine.spec)
             device = engine.device
     assert device
@@ -62,7 +67,7 @@ def benchmark(
     spec, network = specs[0], _network(engines[0], specs[0], ckpt, backbone_file)
     runs = runs or (10 if device == "cpu" else 200)
     ours = [
-        Contender(str(path), "engine", path, device, s.precision, ours=True)
+        Contender(str(path), "engine", path, device, s.precision, ours=True, library=library)
         for path, s in zip(engines, specs, strict=True)
     ]
     own_specs = {contender.name: s for contender, s in zip(ours, specs, strict=True)}
@@ -71,7 +76,7 @@ def benchmark(
         own_specs[ours[-1].name] = own_specs[contender.name]
     stock = stock_network(network)
     stock_spec = Spec(spec.size, backbone=stock.backbone)
-    table = _Table(ResultsCheck(network, spec.size, stock), own_specs, reference_gmacs(stock_spec))
+    table = _Table(ResultsCheck(network, spec.size, stock), own_specs, stock_spec, progress)
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save(stock, saved := Path(folder, "reference.pth"))
         for batch in sorted({1, *batches}):
@@ -86,8 +91,8 @@ def benchmark(
             say(f"Timing {runs} runs each.")
             table.time(entrants, clips, runs)
             if batch == 1 and memory:
-                say("Measuring memory.")
-                table.measure_memory(entrants, clips, say)
+                say("Opening each in a process of its own.")
+                table.measure_starts(entrants, clips)
     return {
         "mam_vsod_benchmark": FORMAT,
         **describe_machine(device),
@@ -110,7 +115,8 @@ class _Table:
 
     check: ResultsCheck
     own_specs: dict[str, Spec]
-    stock_gmacs: float
+    stock_spec: Spec
+    progress: Progress
     rows: dict[str, dict[str, Any]] = field(default_factory=dict)
     not_run: list[dict[str, Any]] = field(default_factory=list)
 
@@ -123,7 +129,7 @@ class _Table:
                     runners[contender] = stack.enter_context(contender.open(clips))
                 except Exception as error:  # The libraries' errors share no base class.
                     self._failed(contender, batch, error)
-            timings = take_turns(list(runners.values()), runs)
+            timings = take_turns(list(runners.values()), runs, self.progress)
             for (contender, runner), timing in zip(runners.items(), timings, strict=True):
                 if isinstance(timing, Exception):
                     self._failed(contender, batch, timing)
@@ -136,9 +142,11 @@ class _Table:
         own, (host, compute) = self.own_specs.get(contender.name), timing
         return {
             "name": contender.name, "ours": contender.ours, "library": runner.library,
-            "precision": contender.precision, "gmacs": deployed_gmacs(own) if own else self.stock_gmacs,
+            "precision": contender.precision, "model_mib": contender.path.stat().st_size / 2**20,
+            "parameters": parameters(own or self.stock_spec),
+            "gmacs": deployed_gmacs(own) if own else reference_gmacs(self.stock_spec),
             "host_to_host": asdict(host), "compute": compute and asdict(compute), "fps": {},
-            **self.check.fields(contender, runner), "peak_memory_mb": None,
+            **self.check.fields(contender, runner), "open_seconds": None, "peak_memory_mb": None,
         }  # fmt: skip
 
     def _failed(self, contender: Contender, batch: int, error: Exception) -> None:
@@ -146,12 +154,12 @@ class _Table:
             raise error
         self.not_run.append({"name": contender.name, "batch": batch, "cause": cause_of(error)})
 
-    def measure_memory(self, entrants: list[Contender], clips: np.ndarray, say: Callable[[str], None]) -> None:
-        for contender in (c for c in entrants if c.name in self.rows):
+    def measure_starts(self, entrants: list[Contender], clips: np.ndarray) -> None:
+        for contender in self.progress.track([c for c in entrants if c.name in self.rows], "Processes"):
             try:
-                self.rows[contender.name]["peak_memory_mb"] = peak_megabytes(contender, clips)
+                self.rows[contender.name] |= asdict(start_afresh(contender, clips))
             except Exception as error:
-                say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
+                self.progress.say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
 
 
 def _peak(device: str) -> float | None:
@@ -165,8 +173,7 @@ def _peak(device: str) -> float | None:
 def _network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> Network:
     """From `ckpt`, or else from the checkpoint that the export's report names, or else the shipped weights."""
     if ckpt is None:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            ckpt = engine.parent / json.loads(engine.with_name("model.json").read_bytes())["checkpoint"]
+        ckpt = find_checkpoint(engine, spec)
         shipped = pretrained.LITE if spec.network == "lite" else pretrained.STARTER
         if (ckpt and not ckpt.is_file()) or (ckpt is None and spec.network != "lite" and spec.backbone != "resnet50"):
             raise InputError(f"The checkpoint that {engine} was made from is not at hand. Give it as --ckpt.")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from calibration.observe import peaks
 from export import probes
 from export.half import to_half, unsafe_nodes
-from export.tracing import describe, quiet, to_onnx
+from export.tracing import engine_file, quiet, to_onnx
 from mamnet.base import Network
 from runtime.spec import Spec
 
@@ -29,11 +29,11 @@ def export_stock(network: Network, spec: Spec, precisions: set[str], folder: Pat
         elif precision == "int8":
             model = _quantise(fp32, clips)
         paths[precision] = folder / f"stock-{precision}-{spec.max_batch}.onnx"
-        paths[precision].write_bytes(describe(model, replace(spec, precision=precision)))
+        paths[precision].write_bytes(engine_file(model, replace(spec, precision=precision)))
     return paths
 
 
-def _quantise(model: onnx.ModelProto, clips: np.ndarray) -> onnx.ModelProto:
+def _quantise(model: ir.Model, clips: np.ndarray) -> ir.Model:
     """By ONNX Runtime's recipe for x86. It is made to be timed, so the probe clip is calibration enough."""
     from onnxruntime import quantization
 
@@ -45,9 +45,9 @@ def _quantise(model: onnx.ModelProto, clips: np.ndarray) -> onnx.ModelProto:
 
     with tempfile.TemporaryDirectory() as folder, quiet():
         source, target = Path(folder, "fp32.onnx"), Path(folder, "int8.onnx")
-        onnx.save(model, source)
+        ir.save(model, source)
         quantization.quantize_static(
             source, target, Reader(), per_channel=True, reduce_range=True,
             activation_type=quantization.QuantType.QUInt8, op_types_to_quantize=["Conv", "Relu", "Add", "MaxPool"],
         )  # fmt: skip
-        return onnx.load(target)
+        return ir.load(target)

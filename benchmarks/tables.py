@@ -16,7 +16,7 @@ def speed_up(row: dict[str, Any], rows: list[dict[str, Any]]) -> float | None:
 
 
 def print_speed(result: dict[str, Any]) -> None:
-    """The paper's Table III, for this machine."""
+    """The paper's Tables II and III, for this machine."""
     rows, hardware, paper = result["rows"], result["hardware"], result["published"]
     on_gpu, batches = result["device"] != "cpu", list(rows[0]["fps"])
 
@@ -25,12 +25,15 @@ def print_speed(result: dict[str, Any]) -> None:
 
     cells = [
         [
-            row["name"] + (f" ({row['precision'].upper()})" if row["ours"] else ""),
+            row["name"] + (f" ({row['precision'].upper()}, {row['library']})" if row["ours"] else ""),
+            f"{row['parameters'] / 1e6:.1f}",
+            f"{row['model_mib']:.0f}",
             f"{row['gmacs']:.1f}",
             *([latency(row["compute"])] if on_gpu else []),
             latency(row["host_to_host"]),
             f"{ratio:.2f}" if (ratio := speed_up(row, rows)) else "",
             *(f"{row['fps'][batch]:.1f}" if batch in row["fps"] else "" for batch in batches),
+            f"{row['open_seconds']:.2f}" if row["open_seconds"] is not None else "",
             f"{row['peak_memory_mb']:.0f}" if row["peak_memory_mb"] is not None else "",
             f"{row['error']['mean']:.1e} / {row['error']['max']:.1e}" + (" FAILED" if row["parity"] is False else ""),
         ]
@@ -43,14 +46,18 @@ def print_speed(result: dict[str, Any]) -> None:
         )
     header = [
         "",
+        "Million\nparameters",
+        "Model\nMiB",
         "GMAC",
         *(["Compute ms\nmedian / p99"] if on_gpu else []),
         "Host to host ms\nmedian / p99",
         "Speed-up",
     ]
-    header += [*(f"FPS\nbatch {batch}" for batch in batches), "Peak MB", "Error\nmean / max"]
-    published = ["Paper (published, not measured here)", str(paper["gmacs"]), *[""] * on_gpu, str(paper["ms"])]
-    where = hardware["gpu"] if on_gpu else f"{hardware['cpu']}, {hardware['cores']} cores"
+    header += [*(f"FPS\nbatch {batch}" for batch in batches), "Opens\nin s", "Peak\nMB", "Error\nmean / max"]
+    published = ["Paper (published, not measured here)", "", str(paper["model_mib"]), str(paper["gmacs"])]
+    published += [*[""] * on_gpu, str(paper["ms"])]
+    cpu = ", ".join([hardware["cpu"], f"{hardware['cores']} cores", *hardware["instruction_sets"]])
+    where = hardware["gpu"] if on_gpu else cpu
     size, network = result["size"], f"{result['network']} network ({result['backbone']})"
     print_table(
         f"One clip of 4x{size}x{size}, {network}, on {where}; {result['runs']} runs",

@@ -11,6 +11,8 @@ from mamnet.labels import read_mask
 from mamnet.metrics import s_measure
 from runtime import AccuracyError, Engine
 
+from .progress import SILENT, Progress
+
 S_LOSS_LIMIT = 0.005
 DISAGREEMENT_LIMIT = 0.05
 # The S-measure scales each map to its own range and sees only labelled frames, so it alone would pass a faint map.
@@ -89,14 +91,25 @@ class Verdict:
 
 
 class Gate:
-    def __init__(self, samples: Sequence[Sample], exact: Engine, tolerance: float | None) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], exact: Engine, tolerance: float | None, progress: Progress = SILENT
+    ) -> None:
+        self._progress = progress
         self.clips = np.stack([sample.pixels for sample in samples])
-        self.reference = exact(self.clips)
-        self._motion = exact.motion(self.clips) if exact.spec.motion else None
+        self.reference, self._motion = self._run(exact)
         # Labels judge only if every clip has one. Otherwise the unlabelled footage would go unjudged.
         self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else None
         self._score = self._mean_s(self.reference)
         self.limit = tolerance if tolerance is not None else S_LOSS_LIMIT if self._labels else DISAGREEMENT_LIMIT
+
+    def _run(self, engine: Engine) -> tuple[np.ndarray, np.ndarray | None]:
+        """The saliency maps, and the motion maps if the engine has that head."""
+        size, maps, motion = engine.spec.max_batch, [], []
+        for start in self._progress.track(range(0, len(self.clips), size), "The gate's clips"):
+            batch = self.clips[start : start + size]
+            maps.append(_finite(engine(batch)))
+            motion += [_finite(engine.motion(batch))] if engine.spec.motion else []
+        return np.concatenate(maps), np.concatenate(motion) if motion else None
 
     def _mean_s(self, maps: np.ndarray) -> float:
         if not self._labels:
@@ -112,8 +125,7 @@ class Gate:
 
     def judge(self, candidate: Engine) -> Verdict:
         try:
-            maps = _finite(candidate(self.clips))
-            motion = None if self._motion is None else _finite(candidate.motion(self.clips))
+            maps, motion = self._run(candidate)
         except AccuracyError:
             s_loss = np.inf if self._labels else None
             return Verdict(s_loss, np.inf, None, np.inf, self.limit, np.zeros_like(self.reference))

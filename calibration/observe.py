@@ -1,55 +1,43 @@
 """Watching the tensors inside an ONNX graph, in bounded memory."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from runtime import Engine
 from runtime.backends.cpu import CpuRunner
 from runtime.backends.onnxruntime import cpu_session
 from runtime.spec import Spec
 
-SAMPLE_STEP = 31  # A prime, so that the sample falls on every row, column and channel.
+from .graphs import add_constant, add_node, float_tensors, to_bytes, values_of
 
-_CONSTANTS = {
-    "all_but_channels4": [0, 2, 3],
-    "all_but_channels3": [0, 1],
-    "flat": [-1],
-    "start": [0],
-    "end": [2**62],
-    "step": [SAMPLE_STEP],
-}
+SAMPLE_STEP = 31  # A prime, so that the sample falls on every row, column and channel.
 
 Readings = Mapping[str, Mapping[str, np.ndarray]]
 
 
-def _reduction(kind: str, tensor: str, rank: int, output: str) -> list[onnx.NodeProto]:
+def _add_reading(graph: ir.Graph, kind: str, tensor: ir.Value) -> ir.Value:
+    name = f"{tensor.name}:{kind}"
+
+    def apply(operator: str, source: ir.Value, *numbers: list[int], **attributes: int) -> ir.Value:
+        constants = [add_constant(graph, f"{name}.{operator}{i}", np.array(n, np.int64)) for i, n in enumerate(numbers)]
+        result = add_node(graph, operator, [source, *constants], f"{name}.{operator}", ir.DataType.FLOAT, **attributes)
+        result.shape = None
+        return result
+
     if kind == "sample":
-        return [
-            helper.make_node("Reshape", [tensor, "observe.flat"], [f"{output}.flat"]),
-            helper.make_node(
-                "Slice", [f"{output}.flat", "observe.start", "observe.end", "observe.start", "observe.step"], [output]
-            ),
-        ]
+        return apply("Slice", apply("Reshape", tensor, [-1]), [0], [2**62], [0], [SAMPLE_STEP])
     if kind == "channel_mean":  # Of images (N, C, h, w) or of tokens (N, count, C).
-        return [helper.make_node("ReduceMean", [tensor, f"observe.all_but_channels{rank}"], [output], keepdims=0)]
-    return [helper.make_node({"low": "ReduceMin", "high": "ReduceMax"}[kind], [tensor], [output], keepdims=0)]
-
-
-def float_tensors(model: onnx.ModelProto) -> list[str]:
-    """The FP32 tensors that the graph computes."""
-    graph = model.graph
-    floats = {v.name for v in (*graph.value_info, *graph.output) if v.type.tensor_type.elem_type == TensorProto.FLOAT}
-    return [name for node in graph.node for name in node.output if name in floats]
+        return apply("ReduceMean", tensor, [0, 2, 3] if len(tensor.shape or ()) == 4 else [0, 1], keepdims=0)
+    return apply({"low": "ReduceMin", "high": "ReduceMax"}[kind], tensor, keepdims=0)
 
 
 def observe(
-    model: onnx.ModelProto,
+    model: ir.Model,
     spec: Spec,
     clips: Iterable[np.ndarray],
-    wanted: Mapping[str, Iterable[str]],
+    wanted: Mapping[str, Collection[str]],
     record: Callable[[Readings], None],
 ) -> None:
     """Run the clips, and after each run pass `record` the readings as {kind: {tensor: value}}.
@@ -57,26 +45,15 @@ def observe(
     `wanted` lists the tensors for each kind: low, high, sample or channel_mean. They are reduced
     inside the graph, right where they are made, so that no more of them are alive than in a plain run.
     """
-    wanted = {kind: set(tensors) for kind, tensors in wanted.items()}
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.value_info}
-    watched = onnx.ModelProto()
-    watched.CopyFrom(model)
-    graph = watched.graph
-    del graph.node[:]
-    graph.initializer.extend(
-        numpy_helper.from_array(np.array(v, np.int64), f"observe.{k}") for k, v in _CONSTANTS.items()
-    )
-    for node in model.graph.node:
-        graph.node.append(node)
-        for tensor in node.output:
-            for kind in (kind for kind, tensors in wanted.items() if tensor in tensors):
-                graph.node.extend(_reduction(kind, tensor, ranks.get(tensor, 0), f"{tensor}:{kind}"))
-                graph.output.append(helper.make_tensor_value_info(f"{tensor}:{kind}", TensorProto.FLOAT, None))
-    session, names = cpu_session(watched.SerializeToString(), as_written=True), [value.name for value in graph.output]
+    watched = model.clone()
+    graph, tensors = watched.graph, {tensor.name: tensor for tensor in float_tensors(watched)}
+    readings = {kind: {name: _add_reading(graph, kind, tensors[name]) for name in wanted[kind]} for kind in wanted}
+    graph.outputs.extend(reading for by_tensor in readings.values() for reading in by_tensor.values())
+    session, names = cpu_session(to_bytes(watched), as_written=True), [str(value.name) for value in graph.outputs]
 
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         results = dict(zip(names, session.run(names, inputs), strict=True))
-        record({kind: {tensor: results[f"{tensor}:{kind}"] for tensor in tensors} for kind, tensors in wanted.items()})
+        record({kind: {name: results[str(x.name)] for name, x in readings[kind].items()} for kind in readings})
         return results
 
     with Engine(CpuRunner(spec, "", run)) as engine:
@@ -84,15 +61,14 @@ def observe(
             engine(clip)
 
 
-def peaks(model: onnx.ModelProto, spec: Spec, clips: Iterable[np.ndarray]) -> dict[str, float]:
+def peaks(model: ir.Model, spec: Spec, clips: Iterable[np.ndarray]) -> dict[str, float]:
     """The largest magnitude in each FP32 tensor, weights included."""
-    tensors = float_tensors(model)
-    found = dict.fromkeys(tensors, 0.0)
+    found = {str(tensor.name): 0.0 for tensor in float_tensors(model)}
 
     def record(readings: Readings) -> None:
-        for name in tensors:
+        for name in found:
             found[name] = max(found[name], -float(readings["low"][name]), float(readings["high"][name]))
 
-    observe(model, spec, clips, {"low": tensors, "high": tensors}, record)
-    weights = (tensor for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT)
-    return found | {tensor.name: float(np.abs(numpy_helper.to_array(tensor)).max(initial=0)) for tensor in weights}
+    observe(model, spec, clips, {"low": found, "high": found}, record)
+    weights = {name: weight for name, weight in model.graph.initializers.items() if weight.dtype == ir.DataType.FLOAT}
+    return found | {name: float(np.abs(values_of(weight)).max(initial=0)) for name, weight in weights.items()}

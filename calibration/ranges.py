@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from runtime import InputError
 from runtime.files import atomic, cache_folder
 from runtime.spec import Spec
 
 from .observe import Readings, observe
+from .progress import SILENT, Progress
 
 FORMAT = 1
 PERCENTILE = 99.999
@@ -41,10 +42,15 @@ class Statistics:
 
 
 def measure(
-    model: onnx.ModelProto, spec: Spec, clips: Sequence[np.ndarray], tensors: Sequence[str], averaged: Sequence[str]
+    model: ir.Model,
+    spec: Spec,
+    clips: Sequence[np.ndarray],
+    tensors: Sequence[str],
+    averaged: Sequence[str],
+    progress: Progress = SILENT,
 ) -> Statistics:
     """Statistics of `tensors`, and the channel means of `averaged`. They are cached by graph and pixels."""
-    key = hashlib.sha256(model.graph.SerializeToString())
+    key = hashlib.sha256(ir.to_proto(model.graph).SerializeToString())
     key.update(" ".join(tensors).encode())
     for clip in clips:
         key.update(clip.tobytes())
@@ -68,7 +74,8 @@ def measure(
         for name in averaged:
             total[name] = total[name] + readings["channel_mean"][name]
 
-    observe(model, spec, clips, {"low": tensors, "high": tensors, "sample": tensors, "channel_mean": averaged}, record)
+    wanted = {"low": tensors, "high": tensors, "sample": tensors, "channel_mean": averaged}
+    observe(model, spec, progress.track(clips, "Calibration clips"), wanted, record)
     statistics = Statistics(low, high, histogram, {name: total[name] / len(runs) for name in averaged})
     with suppress(OSError, InputError), atomic(path) as draft:  # A cache only saves time.
         np.savez_compressed(draft, **{f"{kind}:{k}": v for kind in kinds for k, v in getattr(statistics, kind).items()})

@@ -8,8 +8,13 @@ import numpy as np
 from runtime import Engine
 
 from .gate import Gate, Verdict, disagreement
+from .progress import Progress
 
 PROBE_CLIPS = 3
+MOST_KEPT = 0.75  # An engine with more of its layers in floating point would not be the INT8 that was asked for.
+
+Groups = Sequence[list[str]]
+EngineKeeping = Callable[[Collection[str]], Engine]
 
 
 @dataclass(frozen=True)
@@ -18,19 +23,35 @@ class Repair:
     verdict: Verdict
 
 
-def repair(
-    groups: Sequence[list[str]],
-    engine_keeping: Callable[[Collection[str]], Engine],
-    floating: Engine,
-    gate: Gate,
-    clips: np.ndarray,
-    say: Callable[[str], None],
-) -> Repair:
-    """The first attempt that passes, or else the best. The layers of one of `groups` are kept together.
+class Sensitivity:
+    """How much INT8 harms each group of layers, on some of calibration's `clips`.
 
-    Sensitivity is measured on calibration's `clips`.
+    Measuring that takes long, so it is done only when asked for, and once for all the graphs of an export.
     """
-    layers = {name for group in groups for name in group}
+
+    def __init__(self, groups: Groups, engine_keeping: EngineKeeping, floating: Engine, clips: np.ndarray) -> None:
+        self._groups, self._engine_keeping = groups, engine_keeping
+        self._floating, self._clips = floating, clips[:PROBE_CLIPS]
+        self._orders: dict[bool, Groups] = {}
+
+    def worst_first(self, of_motion: bool, progress: Progress) -> Groups:
+        def maps_of(engine: Engine) -> np.ndarray:
+            return engine.motion(self._clips) if of_motion else engine(self._clips)
+
+        if of_motion not in self._orders:
+            layers, reference = {name for group in self._groups for name in group}, maps_of(self._floating)
+            harms = []
+            for group in progress.track(self._groups, "Groups of layers"):
+                with self._engine_keeping(layers - set(group)) as engine:
+                    harms.append(disagreement(maps_of(engine), reference).mean())
+            self._orders[of_motion] = [self._groups[index] for index in np.argsort(np.negative(harms), kind="stable")]
+        return self._orders[of_motion]
+
+
+def repair(
+    layers: Collection[str], engine_keeping: EngineKeeping, gate: Gate, sensitivity: Sensitivity, progress: Progress
+) -> Repair:
+    """The first attempt that passes, or else the best. `layers` are those that this graph can have in INT8."""
 
     def attempt(kept: list[str]) -> Repair:
         with engine_keeping(kept) as engine:
@@ -39,28 +60,16 @@ def repair(
     attempts = [attempt([])]
     if attempts[0].verdict.passed:
         return attempts[0]
-    say(f"INT8 misses the gate ({attempts[0].verdict}). Finding the sensitive layers.")
-    clips = clips[:PROBE_CLIPS]
-    saliency_passes = replace(attempts[0].verdict, motion_disagreement=None).passed
-
-    def maps_of(engine: Engine) -> np.ndarray:
-        """Of the output that missed."""
-        return engine.motion(clips) if saliency_passes else engine(clips)
-
-    reference = maps_of(floating)
-
-    def harm(group: list[str]) -> float:
-        with engine_keeping(layers - set(group)) as engine:
-            return float(disagreement(maps_of(engine), reference).mean())
-
-    groups = sorted(groups, key=harm, reverse=True)
-    # An engine with most of its layers in floating point would not be the INT8 that was asked for.
-    for count in sorted({count for count in (1, 2, 3, 5, 8) if count < len(groups)}):
+    progress.say(f"INT8 misses the gate ({attempts[0].verdict}). Finding the sensitive layers.")
+    only_motion_missed = replace(attempts[0].verdict, motion_disagreement=None).passed
+    order = sensitivity.worst_first(only_motion_missed, progress)
+    groups = [own for group in order if (own := [name for name in group if name in layers])]
+    for count in (count for count in (1, 2, 3, 5, 8) if count < len(groups)):
         kept = [name for group in groups[:count] for name in group]
-        if len(kept) > 0.75 * len(layers):
+        if len(kept) > MOST_KEPT * len(layers):
             break
         attempts.append(attempt(kept))
-        say(f"With {len(kept)} of {len(layers)} layers in floating point: {attempts[-1].verdict}.")
+        progress.say(f"With {len(kept)} of {len(layers)} layers in floating point: {attempts[-1].verdict}.")
         if attempts[-1].verdict.passed:
             break
     return min(attempts, key=lambda repair: repair.verdict.excess)

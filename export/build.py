@@ -39,8 +39,9 @@ def build(
     with atomic(path) as draft:
         plan = build_plan(builder, source.read_bytes(), spec)
         draft.write_bytes(plan.content)
+        written = Written(path, draft)
         try:
-            written = PlanCheck(builder, plan, source, draft, path, device).run(Reference("ONNX Runtime", on_cpu))
+            PlanCheck(builder, plan, source, written, device).run(Reference("the ONNX file", on_cpu))
         except AccuracyError as error:
             if spec.precision == "fp32":
                 raise

@@ -56,7 +56,7 @@ def export_main(
     )  # fmt: skip
     from .pipeline import export_model
 
-    report = export_model(options, say)
+    report = export_model(options, say, bars=True)
     for file in report.files:
         print(file)
     for name, cause in report.not_written.items():

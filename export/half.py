@@ -1,110 +1,85 @@
 """FP16 as types in the ONNX graph, which is where a strongly typed TensorRT network takes its precision from."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
-from runtime.backends.onnxruntime.cpu_graph import widen
+from calibration.graphs import add_constant, add_node, drop_unused_constants, redirect, values_of
+from runtime.backends.onnxruntime.fp32 import widen
 
 from .parity import FP16_LARGEST
 
-FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 # A tensor that never passes this lies mostly among FP16's subnormals, where digits are lost.
 SMALLEST = 2**-10
 
 
-def unsafe_nodes(model: onnx.ModelProto, peaks: Mapping[str, float]) -> list[str]:
+def unsafe_nodes(model: ir.Model, peaks: Mapping[str, float]) -> list[str]:
     """The nodes that touch a tensor which FP16 cannot hold."""
-    constants = {tensor.name for tensor in model.graph.initializer}
 
-    def unsafe(node: onnx.NodeProto) -> bool:
-        # A tiny bias or offset adds nothing. Tiny weights matter.
-        scaled = [name for index, name in enumerate((*node.input, *node.output)) if name not in constants or index < 2]
-        too_large = any(peaks.get(name, 0) > FP16_LARGEST for name in (*node.input, *node.output))
-        return too_large or any(0 < peaks.get(name, 0) < SMALLEST for name in scaled)
+    def is_unsafe(node: ir.Node) -> bool:
+        for index, value in enumerate((*node.inputs, *node.outputs)):
+            peak = peaks.get(str(value.name), 0) if value else 0
+            is_offset = value is not None and value.is_initializer() and index >= 2  # A tiny one adds nothing.
+            if peak > FP16_LARGEST or (0 < peak < SMALLEST and not is_offset):
+                return True
+        return False
 
-    return [node.name for node in model.graph.node if unsafe(node)]
+    return [str(node.name) for node in model.graph if is_unsafe(node)]
 
 
-def to_half(model: onnx.ModelProto, keep: list[str]) -> onnx.ModelProto:
+def to_half(model: ir.Model, keep: Collection[str]) -> ir.Model:
     """A copy that computes in FP16, but for the nodes in `keep` and the last step to each map. Its interface stays."""
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
+    result, keep = model.clone(), set(keep)
     graph = result.graph
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    declared = (*graph.input, *graph.value_info, *graph.output)
-    types = {value.name: value.type.tensor_type.elem_type for value in declared}
-    types |= {name: tensor.data_type for name, tensor in constants.items()}
-    outputs = {value.name for value in graph.output}
-    in_fp32 = set(keep) | {node.name for node in graph.node if outputs.intersection(node.output) - {"next"}}
-    # A node such as ConstantOfShape takes its type from a tensor of its own, so its result is cast instead.
-    in_fp32 |= {node.name for node in graph.node if any(a.t.data_type == FLOAT for a in node.attribute)}
-    del graph.node[:], graph.initializer[:]
-    floats = {name for name, kind in types.items() if kind == FLOAT}
-    copies: dict[tuple[str, int], str] = {}
+    copies: dict[ir.Value, ir.Value] = {}
 
-    def converted(name: str, kind: int) -> str:
-        if name not in floats:
-            kind = types.get(name, kind)
-        if (name, kind) not in copies:
-            copies[name, kind] = copy = (
-                name if types.get(name, kind) == kind else f"{name}.{'fp16' if kind == HALF else 'fp32'}"
-            )
-            if name in constants:
-                array = numpy_helper.to_array(constants[name])
-                graph.initializer.append(
-                    numpy_helper.from_array(array.astype(np.float16) if copy != name else array, copy)
-                )
-            elif copy != name:
-                graph.node.append(helper.make_node("Cast", [name], [copy], name=copy, to=kind))
-        return copies[name, kind]
+    def in_type(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if value.dtype != dtype and value not in copies:
+            name = f"{value.name}.{'fp16' if dtype == HALF else 'fp32'}"
+            if value.is_initializer():
+                copies[value] = add_constant(graph, name, values_of(value).astype(np.float16))
+            else:
+                copies[value] = add_node(graph, "Cast", [value], name, dtype, to=int(dtype))
+        return value if value.dtype == dtype else copies[value]
 
-    for original in model.graph.node:
-        node = onnx.NodeProto()
-        node.CopyFrom(original)
-        kind = FLOAT if node.name in in_fp32 else HALF
-        # Resize's scales are FP32 whatever it resizes.
-        node.input[:] = [
-            converted(name, FLOAT if node.op_type == "Resize" and i else kind) for i, name in enumerate(node.input)
-        ]
-        for attribute in node.attribute:
-            if attribute.name == "to" and attribute.i == FLOAT:
-                attribute.i = kind
-        types.update({name: kind for name in node.output if name in floats})
-        graph.node.append(node)
-        if kind == HALF and "next" in node.output:
-            graph.node[-1].output[0] = "next.fp16"
-            graph.node.append(helper.make_node("Cast", ["next.fp16"], ["next"], name="next.fp32", to=FLOAT))
-    for value in graph.value_info:
-        value.type.tensor_type.elem_type = types[value.name]
-    unused = [value for value in graph.value_info if value.name in constants]
-    for value in unused:
-        graph.value_info.remove(value)
+    for node in list(graph):
+        dtype = FLOAT if node.name in keep or _must_stay_fp32(node) else HALF
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype in (FLOAT, HALF):
+                # Resize's scales are FP32 whatever it resizes.
+                node.replace_input_with(index, in_type(value, FLOAT if node.op_type == "Resize" and index else dtype))
+        if node.attributes.get_int("to") == FLOAT:
+            node.attributes.add(ir.AttrInt64("to", dtype))
+        for value in (value for value in node.outputs if value.dtype == FLOAT):
+            value.type = ir.TensorType(dtype)
+    for index, output in enumerate(graph.outputs):
+        if output.dtype == HALF:  # A stream engine's state.
+            name, output.name = str(output.name), f"{output.name}.fp16"
+            graph.outputs[index] = add_node(graph, "Cast", [output], name, FLOAT, to=int(FLOAT))
+    drop_unused_constants(graph)
     return result
 
 
-def simulate(model: onnx.ModelProto) -> bytes:
-    """A graph that gives a CPU the results of FP16: it computes in FP32 and rounds every FP16 tensor.
+def _must_stay_fp32(node: ir.Node) -> bool:
+    gives_a_map = any(value.is_graph_output() and value.name != "next" for value in node.outputs)
+    # A node such as ConstantOfShape takes its type from a tensor of its own, so its result is cast instead.
+    tensors = (a.as_tensor() for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
+    return gives_a_map or any(tensor.dtype == FLOAT for tensor in tensors)
+
+
+def simulate(model: ir.Model) -> ir.Model:
+    """A copy that gives a CPU the results of FP16: it computes in FP32 and rounds every FP16 tensor.
 
     Run it as written, since an optimiser would drop the rounding.
     """
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
-    halves = {value.name for value in model.graph.value_info if value.type.tensor_type.elem_type == HALF}
-    halves |= {
-        node.output[0] for node in model.graph.node if any(a.name == "to" and a.i == HALF for a in node.attribute)
-    }
+    result = model.clone()
+    halves = [value for node in result.graph for value in node.outputs if value.dtype == HALF]
     widen(result)
-    nodes = list(result.graph.node)
-    del result.graph.node[:]
-    for node in nodes:
-        rounded = [name for name in node.output if name in halves]
-        node.output[:] = [f"{name}.exact" if name in halves else name for name in node.output]
-        result.graph.node.append(node)
-        for name in rounded:
-            result.graph.node.append(helper.make_node("Cast", [f"{name}.exact"], [f"{name}.rounded"], to=HALF))
-            result.graph.node.append(helper.make_node("Cast", [f"{name}.rounded"], [name], to=FLOAT))
-    return result.SerializeToString()
+    for value in halves:
+        uses = value.uses()
+        rounded = add_node(result.graph, "Cast", [value], f"{value.name}.half", HALF, to=int(HALF))
+        redirect(uses, add_node(result.graph, "Cast", [rounded], f"{value.name}.widened", FLOAT, to=int(FLOAT)))
+    return result

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime import InputError
 from runtime.backends import check_device
+from runtime.errors import UsageError
 from runtime.files import StrPath
 from runtime.spec import check_size
 
@@ -77,7 +77,11 @@ class Options:
         ]
         for fault, message in faults:
             if fault:
-                raise InputError(message)
+                raise UsageError(message)
+
+    @property
+    def requires_plan(self) -> bool:
+        return self.backend == "tensorrt" or bool(self.targets)
 
     @property
     def precision(self) -> str:

@@ -19,7 +19,7 @@ FP16_LARGEST = 65504 / 8  # Other footage will reach further than the clips that
 
 
 @dataclass(frozen=True)
-class Error:
+class Difference:
     """Absolute differences. `border` is the mean over the outermost pixels, where resizing goes wrong first."""
 
     mean: float
@@ -35,7 +35,7 @@ class Error:
 
 
 def limit(spec: Spec) -> tuple[str, float]:
-    """The field of `Error` that such an engine is judged by, and its largest allowed value."""
+    """The field of `Difference` that such an engine is judged by, and its largest allowed value."""
     if not spec.exact:
         # The gate judged it on footage. On the probe clip it must stay near what was measured then.
         return "mean", 2 * spec.drift + FP16_BORDER
@@ -46,11 +46,11 @@ def maps_of(engine: Engine, clips: np.ndarray) -> dict[str, np.ndarray]:
     return {"saliency": engine(clips), **({"motion": engine.motion(clips)} if engine.spec.motion else {})}
 
 
-def compare(maps: Maps, reference: Maps) -> Error:
+def compare(maps: Maps, reference: Maps) -> Difference:
     """The worst of the outputs."""
     gaps = [np.abs(maps[name] - reference[name]) for name in maps]
     borders = [(gap[..., [0, -1], :].mean() + gap[..., [0, -1]].mean()) / 2 for gap in gaps]
-    return Error(
+    return Difference(
         float(np.max([gap.mean() for gap in gaps])), float(np.max([gap.max() for gap in gaps])), float(np.max(borders))
     )
 
@@ -59,15 +59,15 @@ def first(maps: Maps, clips: int) -> Maps:
     return {name: values[:clips] for name, values in maps.items()}
 
 
-def check(maps: Maps, reference: Maps, spec: Spec, name: str) -> Error:
-    error = compare(maps, reference)
-    if not error.within(spec):
-        raise AccuracyError(too_far(name, error))
-    return error
+def check(maps: Maps, reference: Maps, spec: Spec, name: str) -> Difference:
+    difference = compare(maps, reference)
+    if not difference.within(spec):
+        raise AccuracyError(too_far(name, difference))
+    return difference
 
 
-def too_far(name: str, error: Error) -> str:
-    return f"{name} is too far from its reference ({error})."
+def too_far(name: str, difference: Difference) -> str:
+    return f"{name} is too far from its reference ({difference})."
 
 
 def probe_batch(spec: Spec) -> np.ndarray:

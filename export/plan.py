@@ -13,7 +13,7 @@ from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec
 
 from .gpu import optional_gpu
-from .plan_types import LayerTypes, asked_types, check_types
+from .plan_log import LayerTypes, asked_types, check_types, tensor_bytes
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,15 @@ class Builder:
 
 @dataclass(frozen=True)
 class Plan:
-    """`layers` (the mean of its profiles) and their types come from the build log. Only TensorRT-RTX lists them."""
+    """`layers` (the mean of its profiles) and their types come from the build log. Only TensorRT-RTX lists them.
+
+    `tensor_bytes` is what they read and write in a run of one clip.
+    """
 
     content: bytes
     spec: Spec
     layers: int | None
+    tensor_bytes: int | None
     convolutions: LayerTypes
     linear_layers: LayerTypes
     has_digest: bool
@@ -124,6 +128,7 @@ def _build(builder: Builder, graph: bytes, spec: Spec) -> Plan:
         filled_in or bytes(content),
         spec,
         len(layers) // max(config.num_optimization_profiles, 1) or None,
+        tensor_bytes(layers),
         convolutions,
         linear_layers,
         has_digest=filled_in is not None,

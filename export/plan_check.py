@@ -29,44 +29,44 @@ class Reference:
 
 @dataclass(frozen=True)
 class PlanCheck:
-    """`draft` holds the plan that was built from `source`, and will become `path`."""
+    """The draft of `written` holds the plan that was built from `source`."""
 
     builder: Builder
     plan: Plan
     source: Path
-    draft: Path
-    path: Path
+    written: Written
     device: str | None
 
-    def run(self, reference: Reference, then: Callable[[Written, Engine], object] | None = None) -> Written:
+    def run(self, reference: Reference, then: Callable[[Engine], object] | None = None) -> None:
         """`then` makes further checks on the open engine.
 
         An AccuracyError means that the plan's results are off. A BackendError means that it does not run on a GPU
         that it was built for, or that its results are off only in `Engine`.
         """
-        written = self._from_build_log()
+        written = self.written
+        self._report_build_log()
         try:
             gpu = find_gpu(self.device)
         except BackendError as error:
             written.unchecked.append(f"its results, which mam-bench checks on a GPU. {error}")
-            return written
+            return
         device, clips, expected = f"cuda:{gpu.index}", parity.probe_batch(self.plan.spec), None
         with written.unless_it_cannot_run(f"its results against {reference.name}"):
             expected = reference.maps()
         batch, engine = 1, None
         try:
-            with (engine := Engine(self.draft, device)):
+            with (engine := Engine(self.written.draft, device)):
                 # One clip and a batch run on different kernels.
                 for batch in sorted({1, len(clips)}):
                     maps = parity.maps_of(engine, clips[:batch])
                     if expected:
-                        gap = parity.check(maps, parity.first(expected, batch), self.plan.spec, self.path.name)
+                        gap = parity.check(maps, parity.first(expected, batch), self.plan.spec, self.written.path.name)
                         written.compared(gap, f"against {reference.name} on {device}, in a batch of {batch}")
                 if not expected:
                     written.checked.append(f"it runs on {device} and gives finite maps")
                 expected = None  # A second opinion on these clips would say nothing about the checks that follow.
                 if then:
-                    then(written, engine)
+                    then(engine)
         except (AccuracyError, BackendError) as error:
             targets, here = self.builder.named_gpus, gpu.describe()
             if engine is None and targets and f"sm{gpu.architecture}" not in targets:
@@ -78,14 +78,20 @@ class PlanCheck:
             else:
                 raise
         else:
-            clear_evidence(evidence_folder(self.path))
-        return written
+            clear_evidence(evidence_folder(self.written.path))
 
-    def _from_build_log(self) -> Written:
-        plan = self.plan
-        details = {"built_by": plan.spec.built_by, "built_for": plan.spec.built_for, "layers": plan.layers}
-        # By its size, `Engine` tells this plan without its description from one that another tool built.
-        written, listed = Written(self.path, details=details | {"bytes": len(plan.content)}), []
+    def _report_build_log(self) -> None:
+        plan, written, listed = self.plan, self.written, []
+        written.details |= {
+            "built_by": plan.spec.built_by,
+            "built_for": plan.spec.built_for,
+            "layers": plan.layers,
+            "tensor_bytes": plan.tensor_bytes,
+            "bytes": len(plan.content),  # By this, `Engine` tells a plan that lost its description from another tool's.
+        }
+        written.facts.append(f"runs only on {plan.spec.built_for}, and only with {plan.spec.built_by}")
+        if plan.tensor_bytes:
+            written.facts.append(f"moves {plan.tensor_bytes / 1e6:.0f} MB of tensors in a run, by the build log")
         if not plan.has_digest:
             written.unchecked.append(f"later damage to it, as {plan.spec.built_by} does not load a plan with a digest")
         for kind, types in {"convolutions": plan.convolutions, "linear layers": plan.linear_layers}.items():
@@ -101,11 +107,12 @@ class PlanCheck:
                 )
         if listed:
             written.checked.append(f"{plan.layers} layers in the build log, with {'; and '.join(listed)}")
-        return written
 
     def _explained(self, error: MamError, device: str, batch: int, expected: parity.Maps) -> MamError:
         spec, on_cpu = self.plan.spec, partial(Engine, self.source, "cpu")
         case = make_case(spec, parity.probe_batch(spec)[:batch], parity.first(expected, batch), on_cpu)
-        opinion = ask_polygraphy(self.draft, self.source, spec, device, case, evidence_folder(self.path))
+        opinion = ask_polygraphy(
+            self.written.draft, self.source, spec, device, case, evidence_folder(self.written.path)
+        )
         # Keeping more in FP32 cannot help a plan that is good already.
         return (BackendError if opinion.plan_is_good else type(error))(f"{error} {opinion.text}")

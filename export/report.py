@@ -3,27 +3,38 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from runtime.errors import AccuracyError, MamError, describe, first_line
 from runtime.spec import REPORT_FORMAT, Spec
 
-from .parity import Error
+from .parity import Difference
 
 NON_COMMERCIAL = "Not for commercial use: these are the shipped weights, or were fine-tuned from or taught by them."
+OPSET = 20  # The newest that TensorRT 10.3 reads.
+RESIZE_RULE = {
+    "frames": "uint8 RGB, stretched to the square size with no crop or padding, and not normalised",
+    "maps": "stretched back to the frame's size",
+    "interpolation": "bilinear, with pixel centres at one half and no antialiasing, as OpenCV's INTER_LINEAR",
+}
 
 
 @dataclass
 class Written:
+    """A file, and what is known of it. It is at `draft` until it has passed its checks, and then at `path`."""
+
     path: Path
+    draft: Path
+    facts: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 
-    def compared(self, error: Error, how: str) -> None:
-        self.checked.append(f"{error}, {how}")
-        self.details["error"] = asdict(error)
+    def compared(self, difference: Difference, how: str) -> None:
+        self.checked.append(f"{difference}, {how}")
+        self.details["error"] = asdict(difference)
 
     @contextmanager
     def unless_it_cannot_run(self, what: str) -> Iterator[None]:
@@ -37,13 +48,13 @@ class Written:
             self.unchecked.append(f"{what}. {cause}")
 
     def __str__(self) -> str:
-        notes = [f"  checked: {note}" for note in self.checked] + [f"  not checked: {note}" for note in self.unchecked]
-        return "\n".join([f"Wrote {self.path}", *notes])
+        notes = [f"checked: {note}" for note in self.checked] + [f"not checked: {note}" for note in self.unchecked]
+        return "\n  ".join([f"Wrote {self.path}", *self.facts, *notes])
 
 
 @dataclass
 class Report:
-    """The content of model.json. `checkpoint` is a path relative to it, or None for shipped weights.
+    """The content of model.json. `checkpoint` is a file's name, or None for shipped weights.
 
     `not_written` gives the cause for each file that was tried and could not be made.
     """
@@ -53,12 +64,17 @@ class Report:
     files: list[Written] = field(default_factory=list)
     not_written: dict[str, str] = field(default_factory=dict)
     non_commercial: bool = False
+    footage: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         tensors = {"inputs": self.spec.inputs, "outputs": self.spec.outputs}
         return {
             "mam_vsod_report": REPORT_FORMAT,
+            "toolkit": version("mam-vsod"),
+            "opset": OPSET if any(file.path.suffix == ".onnx" for file in self.files) else None,
+            "resize": RESIZE_RULE,
             "checkpoint": self.checkpoint,
+            "calibrated_on": self.footage,
             "non_commercial": self.non_commercial,
             "terms": NON_COMMERCIAL if self.non_commercial else None,
             "engine": asdict(self.spec),

@@ -11,7 +11,7 @@ from runtime import AccuracyError, Engine
 from runtime.spec import Spec
 
 from . import parity
-from .job import ON_CPU, SIMULATED, Job, torch_engine
+from .checks import ON_CPU, SIMULATED, Checks, torch_engine
 from .report import Written
 from .tracing import to_program
 
@@ -33,26 +33,25 @@ class _Rounded(fx.Interpreter):
         return value.half().float()
 
 
-def write_program(job: Job) -> Written:
-    job.say("Tracing the network.")
-    half, written = job.spec.precision == "fp16", job.new_file("model.pt2")
-    path = job.draft_of(written)
-    program = to_program(copy.deepcopy(job.module).half() if half else job.module, job.spec.inputs)
+def write_program(checks: Checks, written: Written) -> None:
+    checks.progress.say("Tracing the network.")
+    source, path = checks.source, written.draft
+    half = source.spec.precision == "fp16"
+    program = to_program(copy.deepcopy(source.module).half() if half else source.module, source.spec.inputs)
 
     def save(spec: Spec) -> None:
         content = io.BytesIO()  # PyTorch's own writer does not survive a full disk.
         torch.export.save(program, content, extra_files={"mam_vsod": spec.dumps()})
         path.write_bytes(content.getbuffer())
 
-    save(job.spec)
+    save(source.spec)
     if half:
-        simulation = torch_engine(_Rounded(copy.deepcopy(program.module(check_guards=False)).float()).run, job.spec)
-        for clip in job.range_clips:
+        simulation = torch_engine(_Rounded(copy.deepcopy(program.module(check_guards=False)).float()).run, source.spec)
+        for clip in checks.range_clips:
             parity.maps_of(simulation, clip)
-        job.check(written, simulation, SIMULATED)
-    if not (spec := job.check_on_gpu(written)):
+        checks.hold(written, simulation, SIMULATED)
+    if not (spec := checks.hold_on_gpu(written)):
         with Engine(path, "cpu") as engine:
-            spec = job.check(written, engine, ON_CPU)
-    if spec != job.spec:
+            spec = checks.hold(written, engine, ON_CPU)
+    if spec != source.spec:
         save(spec)
-    return written

@@ -15,10 +15,10 @@ from torch import nn
 from runtime.digest import with_digest
 from runtime.spec import Spec, TensorSpec
 
-if TYPE_CHECKING:
-    import onnx
+from .report import OPSET
 
-OPSET = 20  # The newest that TensorRT 10.3 reads.
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 @contextmanager
@@ -50,11 +50,13 @@ def to_program(
 
 def to_onnx(
     module: nn.Module, inputs: Mapping[str, TensorSpec], outputs: Sequence[str], free_batch: bool = True
-) -> onnx.ModelProto:
+) -> ir.Model:
     """In FP32. Each layer is named after its module, such as `encoder.resnet.layer1.0.conv1`.
 
-    A layer is a convolution or the product of a linear layer. The names of all other nodes start with `node_`.
+    A layer is a convolution or the product of a linear layer. See `calibration.layers`.
     """
+    import onnx_ir as ir  # The torch back end needs this module, and no ONNX.
+
     with quiet():
         exported = torch.onnx.export(
             to_program(module, inputs, free_batch),
@@ -64,37 +66,39 @@ def to_onnx(
             verbose=False,
         )
     assert exported is not None
-    model = exported.model_proto
+    model = exported.model
     graph, taken = model.graph, set()
-    for node in graph.node:
+    for node in graph:
         if (name := _layer_name(node)) and name not in taken:
             taken.add(name)
             node.name = name
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        del part.metadata_props[:]
-    if symbol := graph.input[0].type.tensor_type.shape.dim[0].dim_param:
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            for axis in value.type.tensor_type.shape.dim:
-                if axis.dim_param:
-                    axis.dim_param = axis.dim_param.replace(symbol, "batch")
+    values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    for part in (graph, *graph, *values):
+        part.metadata_props.clear()
+    if free_batch and not isinstance(symbol := (graph.inputs[0].shape or [0])[0], int):
+        for value in (value for value in values if value.shape is not None):
+            axes = (axis if isinstance(axis, int) else axis.value for axis in value.shape or ())
+            value.shape = ir.Shape([a.replace(str(symbol), "batch") if isinstance(a, str) else a for a in axes])
     return model
 
 
-def _layer_name(node: onnx.NodeProto) -> str | None:
-    if node.op_type == "Conv":
-        return node.input[1].removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
+def _layer_name(node: ir.Node) -> str | None:
+    if node.op_type == "Conv" and (weight := node.inputs[1]):
+        return str(weight.name).removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
     if node.op_type != "MatMul":
         return None
     # A linear layer's weight is transposed and renamed, but the exporter notes the modules that a node came from.
-    notes = {entry.key: entry.value for entry in node.metadata_props}
     classes, scopes = (
-        ast.literal_eval(notes.get(f"pkg.torch.onnx.{k}", "[]")) for k in ("class_hierarchy", "name_scopes")
+        ast.literal_eval(node.metadata_props.get(f"pkg.torch.onnx.{key}", "[]"))
+        for key in ("class_hierarchy", "name_scopes")
     )
     return scopes[-2] if "torch.nn.modules.linear.Linear" in classes else None
 
 
-def describe(model: onnx.ModelProto, spec: Spec) -> bytes:
+def engine_file(model: ir.Model, spec: Spec) -> bytes:
     """The file's content, with the description and digest that make it an engine."""
-    del model.metadata_props[:]
-    model.metadata_props.add(key="mam_vsod", value=spec.dumps())
-    return with_digest(model.SerializeToString())
+    from calibration.graphs import to_bytes
+
+    model.metadata_props.clear()
+    model.metadata_props["mam_vsod"] = spec.dumps()
+    return with_digest(to_bytes(model))

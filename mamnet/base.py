@@ -21,6 +21,8 @@ class Anatomy:
     never_int8: str  # Layers that INT8 would harm much and speed up little.
     group: str  # Layers for which this matches the same text return from INT8 to floating point together.
     attention: tuple[str, str]  # The memory read lies between these two layers. FP16 loses its digits first there.
+    # Layers that are INT8 on a CPU, but on TensorRT cost more in extra kernels than they save. By default none.
+    cpu_only_int8: str = "(?!)"
 
     @staticmethod
     def matches(pattern: str, name: str) -> bool:

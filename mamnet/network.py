@@ -150,8 +150,9 @@ class DecoderStage(nn.Module):
         self.fuse_memory = FFS(2 * WIDTH)
         self.merge = Unit(3 * WIDTH, WIDTH, 3)
 
-    def forward(self, d: Tensor, m: Tensor, own: Tensor, around: Tensor) -> tuple[Tensor, Tensor]:
-        """`own` is the frame's r_n (N, 64, h, w) and `around` its neighbours' (N, 128, h, w)."""
+    def forward(self, d: Tensor, m: Tensor, own: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+        """`own` is the frame's r_n (N, 64, h, w), and `before` and `after` are its neighbours'."""
+        around = torch.cat([before, after], 1)
         h = self.spatial(resize(d, own.shape[2:]))
         m = self.temporal(resize(m, own.shape[2:]))
         return self.merge(torch.cat([h, self.fuse_query(own, h), self.fuse_memory(around, m)], 1)), m
@@ -204,7 +205,9 @@ class MMN(Network):
         backbone=r"encoder\.resnet\.",
         delicate=r"astm\.(query|memory)\.",
         residual=r"encoder\.resnet\.layer\d\.\d+\.conv",
-        never_int8=r".*\.conv_h$",  # One channel costs nothing, and its errors would scale whole feature maps.
+        # A gate's one channel costs nothing, and its errors would scale whole feature maps. A border is as cheap.
+        never_int8=r".*\.(conv_h|border)$",
+        cpu_only_int8=r"astm\.|decoder\.|\w+_head\.",
         group=r"encoder\.resnet\.layer\d\.(\d(?=\d))?|\w+(\.\w+)?",  # Up to ten ResNet blocks, or another part.
         attention=("key_value", "astm.reduce.conv"),
     )
@@ -227,8 +230,8 @@ class MMN(Network):
         d, m = own[-1], self.astm(query, before.memory, after.memory)
         pyramid: list[Tensor] = []
         levels = list(zip(own[:-1], before.levels, after.levels, strict=True))
-        for stage, (level, *around) in zip(self.decoder, reversed(levels), strict=False):
-            d, m = stage(d, m, level, torch.cat(around, 1))
+        for stage, level in zip(self.decoder, reversed(levels), strict=False):
+            d, m = stage(d, m, *level)
             pyramid.insert(0, d)
         return pyramid
 

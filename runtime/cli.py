@@ -11,10 +11,11 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from .backends import Library
 from .command import OPTIONAL_JSON_FILE, ExitCode, command, progress_bar, say
 from .errors import UsageError
 from .files import STANDARD_STREAM
-from .video.settings import Format, Library, Mode, Settings, mode_for
+from .video.settings import Format, Mode, Settings, mode_for
 
 
 class _Warnings(logging.Handler):

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, NoReturn, overload
 
 import numpy as np
 
 from .arrays import CudaArray, Map, Pixels
-from .backends import Backend, open_backend
+from .backends import Backend, Library
+from .backends.opening import open_backend
 from .clips import CLIP_FRAMES
 from .cuda.array import DeviceArray
 from .errors import InputError
@@ -32,7 +33,7 @@ class Engine:
         path: StrPath | Backend,
         device: str | None = None,
         threads: int | None = None,
-        library: Literal["onnxruntime", "openvino"] | None = None,
+        library: Library | None = None,
     ) -> None:
         self.backend = (
             open_backend(Path(path), device, threads, library) if isinstance(path, str | os.PathLike) else path

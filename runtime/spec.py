@@ -5,7 +5,7 @@ import mmap
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _MOST_STATE = 256  # Values for each pixel: several times what any of the networ
 STATES = ("before", "current", "next")
 _MARKER = "mam-vsod:"
 _PATTERN = re.compile(_MARKER.encode() + rb"\{[^{}]{1,2000}\}")
-_ADDED_IN_FORMAT_2 = {"network", "bfloat16"}
+_MAY_BE_MISSING = {"network", "bfloat16", "format"}  # In format 1, or in the model.json of an earlier release.
 _GET_IT_AGAIN = "Copy or export it again."
 
 
@@ -61,6 +61,7 @@ class Spec:
     bfloat16: bool = False  # Whether the export found that a CPU may compute its floating-point part in bfloat16.
     built_by: str = ""  # Of a plan: the module and its version.
     built_for: str = ""  # Of a plan: the GPUs.
+    format: int = FORMAT  # Of the file that this was read from.
 
     @property
     def stream(self) -> bool:
@@ -106,7 +107,7 @@ class Spec:
 
     def dumps(self) -> str:
         """The description, with a blank that `digest.with_digest` fills in once the file is complete."""
-        fields = {"format": FORMAT, **asdict(self), digest.FIELD: digest.BLANK}
+        fields = {"format": FORMAT, **asdict(replace(self, format=FORMAT)), digest.FIELD: digest.BLANK}
         return _MARKER + json.dumps(fields, separators=(",", ":"))
 
     @staticmethod
@@ -122,7 +123,7 @@ class Spec:
             raise damaged
         try:
             fields = json.loads(found[0][len(_MARKER) :])
-            version = fields.pop("format")
+            version = fields["format"]
         except (ValueError, KeyError, RecursionError) as error:
             raise damaged from error
         if type(version) is not int or version < 1:
@@ -157,7 +158,7 @@ def _checked(fields: dict[str, Any], source: Path, fix: str) -> Spec:
     defaults = asdict(Spec())
     if unknown := fields.keys() - defaults.keys():
         raise damaged(f"has the unknown field {min(unknown)!a:.40}")
-    if missing := defaults.keys() - fields.keys() - _ADDED_IN_FORMAT_2:
+    if missing := defaults.keys() - fields.keys() - _MAY_BE_MISSING:
         raise damaged(f"lacks {min(missing)}")
     for name, value in fields.items():
         # Tools that rewrite JSON turn 0.0 into 0.

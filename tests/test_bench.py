@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import pytest
 import torch
-from onnx import numpy_helper
 
 from benchmarks import contenders, speed
 from benchmarks.baselines import baselines
@@ -20,8 +19,9 @@ from benchmarks.tables import print_speed
 from export.build import build
 from export.polygraphy_setup import import_polygraphy
 from export.second_opinion import Opinion
-from export.tracing import describe
+from export.tracing import engine_file
 from mamnet import checkpoint
+from mamnet.network import MMN
 from runtime import BackendError, Engine
 from runtime.cuda.driver import has_gpu
 from runtime.spec import Spec, read_spec
@@ -53,6 +53,9 @@ def test_the_table_and_its_record(exported, tmp_path):
     assert engine["fps"]["1"] == pytest.approx(4000 / engine["host_to_host"]["median_ms"])
     assert set(engine["fps"]) == {"1", "2"}
     assert engine["peak_memory_mb"] > 40
+    assert engine["open_seconds"] > 0
+    assert engine["parameters"] == stock["parameters"] == sum(map(torch.numel, MMN("resnet18").parameters()))
+    assert engine["model_mib"] == (exported(size=32) / "model.onnx").stat().st_size / 2**20
     assert record["versions"]["torch"] in torch.__version__
 
 
@@ -61,10 +64,10 @@ def test_wrong_results_and_a_wrong_checkpoint_fail(exported, small_ckpt, tmp_pat
     assert "Give it as --ckpt" in fails(bench_main, "--engine", path)
     torch.save(seeded_state("resnet18", seed=2), tmp_path / "other.pth")
     assert "was not made from" in fails(bench_main, "--engine", path, "--ckpt", tmp_path / "other.pth")
-    model = onnx.load(path)
-    weight = next(tensor for tensor in model.graph.initializer if tensor.name.endswith("resnet.conv1.weight"))
-    weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight)[:, ::-1], weight.name))  # BGR for RGB.
-    Path(path).write_bytes(describe(model, read_spec(Path(path))))
+    model = ir.load(path)
+    weight = model.graph.initializers["net.encoder.resnet.conv1.weight"]
+    weight.const_value = ir.tensor(weight.const_value.numpy()[:, ::-1].copy())  # BGR for RGB.
+    Path(path).write_bytes(engine_file(model, read_spec(Path(path))))
     assert "too far from PyTorch" in fails(
         bench_main, "--engine", path, "--ckpt", small_ckpt, "--runs", 1, "--no-memory"
     )
@@ -97,7 +100,10 @@ def test_a_baseline_that_fails_is_a_row_that_says_why(exported, monkeypatch, cap
     monkeypatch.setattr(speed, "baselines", field)
     monkeypatch.setattr(torch, "compile", compiled_lazily)
     monkeypatch.setattr(torch.version, "cuda", None)
-    result = speed.benchmark([exported(size=32) / "model.onnx"], batches=[2], runs=1, device="cpu", memory=False)
+    result = speed.benchmark(
+        [exported(size=32) / "model.onnx"], batches=[2], runs=1, device="cpu", memory=False, library="onnxruntime"
+    )
+    assert result["rows"][0]["library"].startswith("ONNX Runtime")
     assert [list(row["fps"]) for row in result["rows"]] == [["1", "2"], ["1"]]
     causes = {(failure["name"], failure["batch"]): failure["cause"] for failure in result["not_run"]}
     assert "CPU-only build" in causes.pop(("PyTorch on CUDA", 1))

@@ -1,26 +1,29 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 
 from calibration import footage, ranges
 from calibration.gate import Gate, disagreement
 from export import parity
+from export.checks import torch_engine
 from export.cli import build_main, export_main
 from export.deploy import deploy
-from export.job import torch_engine
 from export.options import Options
 from export.pipeline import export_model
+from export.plan import build_plan, find_builder
 from export.tracing import to_onnx
 from mamnet import checkpoint
 from mamnet.footage import most_clips, sample_clips
 from runtime import AccuracyError, Engine, InputError
 from runtime.scenes import is_cut
-from runtime.spec import Spec
+from runtime.spec import Spec, read_spec
 from runtime.video.reading.source import Source
 
 from .helpers import ball, fails, noise, reference, write_image
@@ -41,19 +44,30 @@ def test_the_tensorrt_graph_follows_nvidias_placement(int8):
     for node in (node for node in graph.node if node.op_type.endswith("uantizeLinear")):
         scale, zero = (constants[name] for name in node.input[1:])
         assert (scale.dtype, zero.dtype, zero.any(), scale.min() > 0) == (np.float16, np.int8, False, True)
-        assert scale.size == (len(constants[node.input[0]]) if node.input[0] in constants else 1)
+        assert scale.size == 1
     sums = [[maker[name] for name in node.input if name in maker] for node in graph.node if node.op_type == "Add"]
-    residuals = [sorted(node.op_type for node in pair) for pair in sums if any(node in encoder for node in pair)]
-    assert residuals == [["Conv", "DequantizeLinear"]] * 8
+    rescaled = [node for node in graph.node if node.op_type == "BatchNormalization" and maker[node.input[0]] in encoder]
+    assert len(rescaled) == len(encoder)
+    residuals = [sorted(node.op_type for node in pair) for pair in sums if any(node in rescaled for node in pair)]
+    assert residuals == [["BatchNormalization", "DequantizeLinear"]] * 8
 
 
 def test_the_plan_has_int8_convolutions(int8):
     pytest.importorskip("tensorrt_rtx")
     files = json.loads((int8 / "model.json").read_text())["files"]
     assert files["model.trt.onnx"]["kept_in_float"] == []
-    assert files["model.plan"]["convolutions"] == {"int8": 41, "fp16": 6}
+    assert files["model.plan"]["convolutions"] == {"int8": 25, "fp16": 27}
     assert (int8 / "model.worst.png").read_bytes().startswith(b"\x89PNG")
     assert "Build from the model.trt.onnx" in fails(build_main, int8 / "model.onnx")
+
+
+def test_int8_convolutions_write_fp16_and_not_fp32(int8):
+    pytest.importorskip("tensorrt_rtx")
+    builder, source = find_builder(["sm89"]), int8 / "model.trt.onnx"
+    with builder.library.listen() as log:
+        build_plan(builder, source.read_bytes(), read_spec(source))
+    convolutions = [line for line in log.lines if re.search(r"LayerType: correlation.*Datatype: Int8", line)]
+    assert [re.search(r"Outputs:.*?Datatype: (\w+)", line)[1] for line in convolutions] == ["Half"] * 25
 
 
 def test_the_cpu_graph_is_near_fp32_and_cannot_saturate_without_vnni(int8, small_ckpt):
@@ -113,8 +127,8 @@ def test_sharing_passes_the_gate_too_and_never_crosses_a_cut(small_ckpt, unlabel
 def shared(small_ckpt, once, monkeypatch):
     """The module of an export at size 32 with motion and --share-deep 2. Exports use its graph, traced once."""
     module, spec = deploy(checkpoint.load(small_ckpt), 32, motion=True, share_deep=2), Spec(32, motion=True)
-    folder = once("shared", lambda into: onnx.save(to_onnx(module, spec.inputs, list(spec.outputs)), into / "g.onnx"))
-    monkeypatch.setattr("export.onnx_files.to_onnx", lambda *_: onnx.load(folder / "g.onnx"))
+    folder = once("shared", lambda into: ir.save(to_onnx(module, spec.inputs, list(spec.outputs)), into / "g.onnx"))
+    monkeypatch.setattr("export.onnx_files.to_onnx", lambda *_: ir.load(folder / "g.onnx"))
     return module
 
 
@@ -139,7 +153,7 @@ def test_an_export_with_a_spoilt_motion_map_is_not_written(
     shared, small_ckpt, unlabelled, tmp_path, monkeypatch, options
 ):
     """Only the gate's reference is inverted, so that no earlier check can be what notices."""
-    monkeypatch.setattr("export.job.Job.check_rewrites", lambda *_: None)
+    monkeypatch.setattr("export.checks.Checks.hold_fp32", lambda *_: None)
     monkeypatch.setattr("mamnet.base.Anatomy.groups", lambda _, layers: [layers])  # Which shortens the repair.
 
     def inverted_gate(*arguments):
@@ -147,7 +161,7 @@ def test_an_export_with_a_spoilt_motion_map_is_not_written(
         gate._motion = 1 - gate._motion
         return gate
 
-    monkeypatch.setattr("export.job.Gate", inverted_gate)
+    monkeypatch.setattr("export.checks.Gate", inverted_gate)
     common = {"motion": True, "calib": unlabelled, "size": 32, "backend": "onnx", "tolerance": 0.5}
     with pytest.raises(AccuracyError, match=r"misses the accuracy gate.*motion map's disagreement (1|0\.[5-9])"):
         export_model(Options(small_ckpt, tmp_path, **common, **options))
@@ -176,16 +190,16 @@ def test_disagreement_is_relative_to_the_object():
 
 def test_ranges_are_cached_by_weights_and_pixels(exported, monkeypatch):
     path = exported(size=32) / "model.onnx"
-    model, spec, observe, runs = onnx.load(path), Engine(path).spec, ranges.observe, []
+    model, spec, observe, runs = ir.load(path), Engine(path).spec, ranges.observe, []
     monkeypatch.setattr(ranges, "observe", lambda *arguments: runs.append(observe(*arguments)))
-    names = [next(node for node in model.graph.node if node.op_type == "Conv").input[0]]
+    names = [(stem := next(node for node in model.graph if node.op_type == "Conv")).inputs[0].name]
 
     def measure(seed):
         return ranges.measure(model, spec, [noise(4, 32, 32, seed=seed)], names, names).ranges("minmax")[names[0]]
 
     assert measure(0) == measure(0) == pytest.approx((-0.485 / 0.229, 0.594 / 0.225))
     measure(1)
-    model.graph.initializer[0].raw_data = bytes(len(model.graph.initializer[0].raw_data))
+    stem.inputs[1].const_value = ir.tensor(0 * stem.inputs[1].const_value.numpy())
     measure(1)
     assert len(runs) == 3
 

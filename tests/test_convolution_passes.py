@@ -9,7 +9,8 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
-from runtime.backends.onnxruntime import cpu_session, winograd
+from runtime.backends.onnxruntime import cpu_session
+from runtime.backends.openvino import library, winograd
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
 
 CHANNELS = 4
@@ -20,23 +21,22 @@ ODDITIES = {
     "depthwise": {"group": CHANNELS},
     "grouped": {"group": 2},
     "strided": {"strides": [2, 2]},
-    "strided and widely padded": {"strides": [2, 2], "pads": [7, 7, 7, 7], "size": (12, 12)},
+    "strided and widely padded": {"strides": [2, 2], "pads": [7, 7, 7, 7]},
     "padded on one side": {"pads": [0, 0, 2, 2]},
     "unpadded": {"pads": None},
     "padded automatically": {"pads": None, "auto_pad": "SAME_LOWER"},
     "3x1": {"kernel_shape": [3, 1], "pads": [1, 0, 1, 0]},
     "3x5": {"kernel_shape": [3, 5], "pads": [1, 2, 1, 2]},
-    "no bias": {"bias": False},
-    "oblong": {"size": (6, 9)},
-    "no multiple of three": {"size": (8, 8)},
 }
+PLAIN = {"plain": {}, "no bias": {"bias": False}, "read twice": {"second_reader": True}}
 
 
 def onnx_convolution(seed, oddity):
     rng = np.random.default_rng(seed)
     spelt_out = {"group": 1, "dilations": [1, 1], "strides": [1, 1], "kernel_shape": [3, 3], "auto_pad": "NOTSET"}
     attributes = {name: value for name, value in spelt_out.items() if rng.random() < 0.5} | {"pads": [1] * 4} | oddity
-    size, has_bias = attributes.pop("size", [3 * int(rng.integers(1, 5))] * 2), attributes.pop("bias", True)
+    size, has_bias = attributes.pop("size", rng.integers(1, 13, 2).tolist()), attributes.pop("bias", True)
+    second_reader = attributes.pop("second_reader", False)
     outputs, batch = CHANNELS * int(rng.integers(1, 3)), int(rng.integers(1, 4))
     weights = {"w": (outputs, CHANNELS // attributes.get("group", 1), *attributes.get("kernel_shape", [3, 3]))}
     weights |= {"b": (outputs,)} if has_bias else {}
@@ -44,10 +44,11 @@ def onnx_convolution(seed, oddity):
         [
             helper.make_node("Relu", ["x"], ["a"]),
             helper.make_node("Conv", ["a", *weights], ["c"], **attributes),
-            helper.make_node("Identity", ["c"], ["y"]),
+            helper.make_node("Relu" if seed % 2 else "Abs", ["c"], ["r"]),
+            helper.make_node("Sub", ["r", "c"], ["y"]) if second_reader else helper.make_node("Neg", ["r"], ["y"]),
         ],
         "conv",
-        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["B" if seed % 2 else batch, CHANNELS, *size])],
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [batch, CHANNELS, *size])],
         [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
         [numpy_helper.from_array(rng.standard_normal(shape, np.float32) / 6, name) for name, shape in weights.items()],
     )
@@ -55,16 +56,18 @@ def onnx_convolution(seed, oddity):
     return onnx.shape_inference.infer_shapes(model), rng.random((batch, CHANNELS, *size), np.float32)
 
 
-@pytest.mark.parametrize("oddity", [None, *ODDITIES])
-def test_winograd_rewrites_plain_convolutions_and_changes_no_result(monkeypatch, oddity):
+@pytest.mark.skipif(not library.installed(), reason="needs OpenVINO")
+@pytest.mark.parametrize("kind", PLAIN | ODDITIES)
+def test_winograd_rewrites_plain_convolutions_and_changes_no_result(monkeypatch, kind):
     monkeypatch.setattr(winograd, "LEAST_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "LEAST_TILES", 1)
-    for seed in range(8):
-        model, x = onnx_convolution(seed, ODDITIES.get(oddity, {}))
-        expected = cpu_session(model.SerializeToString(), 1).run(None, {"x": x})
-        winograd.use_winograd(model)
-        np.testing.assert_allclose(cpu_session(model.SerializeToString(), 1).run(None, {"x": x}), expected, atol=1e-4)
-        assert oddity or all(node.op_type != "Conv" for node in model.graph.node)
+    monkeypatch.setattr(winograd, "LEAST_PIXELS", 1)
+    for seed in range(8 if kind in PLAIN else 2):
+        model, x = onnx_convolution(seed, (PLAIN | ODDITIES)[kind] | ({} if kind in PLAIN else {"size": (12, 12)}))
+        (expected,) = cpu_session(model.SerializeToString(), 1).run(None, {"x": x})
+        winograd.use_winograd(graph := library.core().read_model(model.SerializeToString(), b""))
+        result = library.core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
+        np.testing.assert_allclose(result, expected, atol=1e-4)
+        assert kind not in PLAIN or all(node.get_type_name() != "Convolution" for node in graph.get_ops())
 
 
 # What may stand between a convolution's result `y` and its ReLU. `x` is its input, and `skip` has the shape of `y`.

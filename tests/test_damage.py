@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from export import plan
 from export.build import build
 from export.cli import build_main
-from export.tracing import describe
+from export.tracing import engine_file
 from runtime import Engine, InputError
 from runtime.backends.openvino import library as openvino
 from runtime.backends.pytorch import _load_described
@@ -77,7 +78,7 @@ def test_a_damaged_file_of_any_kind_is_refused(original, tmp_path):
 
 
 def test_every_bit_of_a_file_counts(toy):
-    content = describe(onnx.load(toy), read_spec(toy))
+    content = engine_file(ir.load(toy), read_spec(toy))
     onnx.checker.check_model(content)
     assert Spec.find(content, toy) == read_spec(toy)
     for at in range(len(content)):
@@ -87,7 +88,7 @@ def test_every_bit_of_a_file_counts(toy):
 
 
 def test_no_plan_is_built_from_a_damaged_file(toy, tmp_path):
-    (tmp_path / "model.onnx").write_bytes(flipped(describe(onnx.load(toy), read_spec(toy)), 50))
+    (tmp_path / "model.onnx").write_bytes(flipped(engine_file(ir.load(toy), read_spec(toy)), 50))
     assert "is damaged" in fails(build_main, tmp_path / "model.onnx")
 
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import math
 import shutil
@@ -6,6 +7,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -13,19 +15,19 @@ import torch
 from benchmarks.macs import deployed_gmacs
 from export import parity, pipeline
 from export.cli import export_main
-from export.half import simulate, to_half
+from export.graph_engines import simulated
+from export.half import to_half
 from export.options import Options
+from export.plan import build_plan, find_builder
+from export.plan_log import tensor_bytes
 from runtime import AccuracyError, Engine
-from runtime.backends.onnxruntime import cpu_runner
-from runtime.backends.onnxruntime.cpu_graph import for_cpu
+from runtime.backends.onnx_file import onnx_on_cpu
+from runtime.backends.onnxruntime.fp32 import in_fp32, widen
+from runtime.backends.openvino import library as openvino
 from runtime.spec import read_spec
 
 from .golden import seeded
 from .helpers import ROOT, fails, golden, kept, noise, python, reference, seeded_state, snapshot
-
-
-def simulated(model, spec):
-    return Engine(cpu_runner(spec, simulate(model), as_written=True))
 
 
 def test_fp32_engine_matches_the_golden_arrays(exported, golden_ckpt):
@@ -49,8 +51,16 @@ def fp16(exported, golden_ckpt):
 
 def test_fp16_arithmetic_stays_near_the_golden_arrays(fp16):
     path = fp16 / "model.onnx"
-    error = np.abs(kept(simulated(onnx.load(path), read_spec(path))(seeded.clip(1))) - golden(1)["saliency"]).mean()
+    error = np.abs(kept(simulated(ir.load(path), read_spec(path))(seeded.clip(1))) - golden(1)["saliency"]).mean()
     assert 1e-5 < error <= 1e-3
+
+
+def test_both_libraries_give_an_fp16_file_the_same_maps_in_fp32(fp16):
+    path, spec = fp16 / "model.onnx", replace(read_spec(fp16 / "model.onnx"), bfloat16=False)
+    libraries = ["onnxruntime", *["openvino"] * openvino.installed()]
+    maps = [Engine(onnx_on_cpu(spec, path, library=library))(seeded.clip(1)) for library in libraries]
+    np.testing.assert_allclose(maps[-1], maps[0], atol=2e-5)
+    assert np.abs(kept(maps[0]) - golden(1)["saliency"]).mean() < 1e-3
 
 
 def test_the_fp16_plan_is_small_and_all_fp16(fp16):
@@ -58,7 +68,30 @@ def test_the_fp16_plan_is_small_and_all_fp16(fp16):
     if not plan["built_by"].startswith("tensorrt_rtx"):
         pytest.skip("only TensorRT-RTX logs its layers")
     assert plan["layers"] <= 180
-    assert plan["convolutions"] == {"fp16": 131}
+    assert plan["convolutions"] == {"fp16": 136}
+
+
+def test_the_head_moves_at_most_130_megabytes_on_sm89(fp16):
+    pytest.importorskip("tensorrt_rtx")
+    builder, source = find_builder(["sm89"]), fp16 / "model.onnx"
+    with builder.library.listen() as log:
+        plan = build_plan(builder, source.read_bytes(), read_spec(source))
+    layers = [line for line in log.lines if "LayerType:" in line]
+    (decoder_end,) = (index for index, line in enumerate(layers) if "ONNX Layer: decoder.2.merge.conv" in line)
+    assert not any("saliency_head" in line for line in layers[:decoder_end])
+    assert 100e6 < tensor_bytes(layers[decoder_end + 1 :]) <= 130e6 < plan.tensor_bytes
+
+
+def test_the_report_hands_over_what_others_need_and_no_folder(exported, small_ckpt, data_set):
+    folder = exported(int8=True, calib=[data_set / "video0", data_set / "video1"], tolerance=1, backend="auto")
+    text = (folder / "model.json").read_text()
+    report = json.loads(text)
+    assert report["toolkit"] == importlib.metadata.version("mam-vsod")
+    assert report["opset"] == onnx.load(folder / "model.onnx").opset_import[0].version
+    assert "INTER_LINEAR" in report["resize"]["interpolation"]
+    assert (report["checkpoint"], report["calibrated_on"]["names"]) == ("small.pth", ["video0", "video1"])
+    assert report["calibrated_on"]["gate_clips"] == report["files"]["model.onnx"]["gate"]["clips"]
+    assert not any(name in text for name in (small_ckpt.parent.name, data_set.name, folder.name))
 
 
 def test_the_files_macs_are_those_reported(fp16):
@@ -84,12 +117,12 @@ def test_fp16_stays_finite_where_activations_pass_its_range(tmp_path, small_ckpt
     torch.save(state, tmp_path / "loud.pth")
     report = pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=64))
     assert report.files[0].details["kept_in_fp32"] == ["encoder.resnet.layer2.1.conv1", "encoder.resnet.layer2.1.conv2"]
-    model, clips = onnx.load(tmp_path / "model.onnx"), noise(1, 4, 64, 64)
+    model, clips = ir.load(tmp_path / "model.onnx"), noise(1, 4, 64, 64)
     assert np.abs(simulated(model, report.spec)(clips) - reference(small_ckpt, clips)).mean() < 1e-3
 
-    onnx_fp32 = onnx.load_from_string(cpu_form(model))
+    widen(model)
     with np.errstate(over="ignore"), pytest.raises(AccuracyError, match="not finite"):
-        simulated(to_half(onnx_fp32, []), report.spec)(clips)
+        simulated(to_half(model, []), report.spec)(clips)
     with pytest.raises(AccuracyError, match="cannot mix precisions"):
         pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=32, backend="torch"))
 
@@ -116,15 +149,13 @@ def test_a_node_that_makes_its_own_fp32_constant_is_cast_to_fp16():
             [sum] sum = Add(x, fill)
             [out] y = Relu(sum)
         }""")
-    onnx.checker.check_model(to_half(onnx.shape_inference.infer_shapes(model), []), full_check=True)
+    onnx.checker.check_model(
+        ir.to_proto(to_half(ir.from_proto(onnx.shape_inference.infer_shapes(model)), [])), full_check=True
+    )
 
 
-def cpu_form(model):
-    return for_cpu(model.SerializeToString())
-
-
-def test_a_cpu_computes_an_fp16_file_in_fp32(fp16):
-    graph = onnx.load_from_string(cpu_form(onnx.load(fp16 / "model.onnx"))).graph
+def test_onnx_runtime_computes_an_fp16_file_in_fp32(fp16):
+    graph = onnx.load_from_string(in_fp32((fp16 / "model.onnx").read_bytes())).graph
     types = {tensor.data_type for tensor in graph.initializer} | {
         v.type.tensor_type.elem_type for v in graph.value_info
     }
@@ -145,8 +176,8 @@ def test_a_failed_export_leaves_the_earlier_files(exported, small_ckpt, tmp_path
     shutil.copytree(exported(motion=True, max_batch=2), tmp_path, dirs_exist_ok=True)
     before = snapshot(tmp_path)
 
-    def write_then_fail(job):
-        (job.staging / "model.onnx").write_bytes(b"half done")
+    def write_then_fail(checks, new_file):
+        new_file("model.onnx").draft.write_bytes(b"half done")
         raise failure
 
     monkeypatch.setattr("export.onnx_files.write_onnx", write_then_fail)
@@ -204,13 +235,13 @@ def test_any_library_running_out_of_memory_gets_one_line(tmp_path, monkeypatch, 
             failure = passed_on(error)
         raise failure
 
-    monkeypatch.setattr(pipeline, "_prepare", run_out)
+    monkeypatch.setattr(pipeline, "load_source", run_out)
     assert "Memory ran out" in fails(export_main, "--backend", "onnx", "--out", tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_fault_of_ours_is_not_taken_for_a_lack_of_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "_prepare", lambda *_: 1 / 0)
+    monkeypatch.setattr(pipeline, "load_source", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fails(export_main, "--backend", "onnx", "--out", tmp_path)
 

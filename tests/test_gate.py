@@ -5,16 +5,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
-from calibration import footage, qdq
+from calibration import footage
 from calibration.gate import Gate
+from calibration.layout import Layout
+from calibration.progress import SILENT
+from calibration.qdq import Quantiser
 from calibration.ranges import measure
-from calibration.repair import repair
-from export import onnx_files, parity
+from calibration.repair import Sensitivity, repair
+from export import bfloat16, parity
 from export.report import Written
 from mamnet.base import Anatomy
 from runtime import Engine
@@ -86,8 +90,12 @@ def test_the_repair_finds_the_layer_that_harms_only_motion(exact, samples):
     def engine_keeping(kept):
         return spoilt(exact) if "k" in kept else spoilt(exact, motion=SPOILERS["empty"])
 
-    result = repair(groups, engine_keeping, exact, gate, gate.clips, lambda message: None)
-    assert (result.kept, result.verdict.passed) == (["k"], True)
+    trials = []
+    sensitivity = Sensitivity(groups, lambda kept: trials.append(kept) or engine_keeping(kept), exact, gate.clips)
+    for layers in ("abcdefghijkl", "ijkl"):  # As for the graph for CPUs, and then the one for TensorRT.
+        result = repair(list(layers), engine_keeping, gate, sensitivity, SILENT)
+        assert (result.kept, result.verdict.passed) == (["k"], True)
+    assert len(trials) == len(groups)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -96,11 +104,22 @@ def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, mon
     # With this drift the probe clip lets an INT8 engine through, which leaves it to the gate.
     spec = replace(read_spec(toy), precision=precision, drift=1.0)
     clips = samples[0].pixels[None]
-    job = SimpleNamespace(clips=clips, unrounded=parity.maps_of(exact, clips), gate=Gate(samples, exact, None))
+    unrounded, gate = parity.maps_of(exact, clips), Gate(samples, exact, None)
+    checks = SimpleNamespace(clips=clips, unrounded=unrounded, gate=gate, footage_clips=[])
     changes = {harmed: SPOILERS["faint"]} if harmed else {}
-    monkeypatch.setattr(onnx_files, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(onnx_files, "_on_cpu", lambda model, spec: spoilt(exact, **changes))
-    assert onnx_files._passes_in_bfloat16(job, Written(toy), None, spec) == (harmed is None)
+    monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(bfloat16, "on_cpu", lambda model, spec: spoilt(exact, **changes))
+    assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16 == (harmed is None)
+
+
+def test_bfloat16_is_not_allowed_if_it_harms_only_the_footage(toy, exact, labelled, monkeypatch):
+    black, spec = np.zeros((1, 4, 64, 64, 3), np.uint8), replace(read_spec(toy), precision="fp16")
+    checks = SimpleNamespace(clips=black, unrounded=parity.maps_of(exact, black), footage_clips=[])
+    monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(bfloat16, "on_cpu", lambda *_: spoilt(exact, saliency=lambda maps: np.minimum(maps, 0.6)))
+    assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
+    checks.footage_clips = [labelled[0].pixels]
+    assert not bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
 
 
 def one_layer(layer):
@@ -145,32 +164,19 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("quantise", [qdq.for_cpu, qdq.for_tensorrt])
+@pytest.mark.parametrize("quantise", [Quantiser.for_cpu, Quantiser.for_tensorrt])
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 def test_the_bias_takes_back_the_shift_that_rounding_the_weights_causes(make, quantise):
     torch.manual_seed(0)
     layer = make()
     model, clip = one_layer(layer), np.full((4, 32, 32, 3), 200, np.uint8)
-    layout = qdq.Layout(model, Anatomy("none", "none", "none", "none", r"\w+", ("", "")))
-    statistics = measure(model, Spec(32), [clip], layout.tensors(), layout.layer_inputs())
-    graph = quantise(layout, statistics.ranges("minmax"), statistics.channel_mean, []).graph
-
-    # The stored weights and bias, applied by PyTorch to the unrounded input.
-    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    makers = {node.output[0]: node for node in graph.node}
-
-    def value(name, axis=0):
-        if name in stored:
-            return torch.tensor(stored[name])
-        steps, scales = (stored[source] for source in makers[name].input[:2])
-        return torch.tensor(np.moveaxis(steps, axis, -1) * scales, dtype=torch.float32).movedim(-1, 0)
-
-    nodes, linear = {node.name: node for node in graph.node}, isinstance(layer, nn.Linear)
-    weight = value(nodes["layer"].input[1], axis=int(linear))
-    bias = value(nodes["node_add" if linear else "layer"].input[-1])
-    x = torch.tensor(ReferenceEvaluator(model).run(["x"], {"clips": clip[None]})[0])
-
-    def error(**parameters):
-        return (torch.func.functional_call(layer, parameters, x) - layer(x)).abs().max().item()
-
-    assert error(weight=weight, bias=bias) < error(weight=weight) / 20
+    layout = Layout(ir.from_proto(model), Anatomy("none", "none", "none", "none", r"\w+", ("", "")))
+    statistics = measure(layout.model, Spec(32), [clip], layout.tensors(), layout.layer_inputs())
+    rounded = ir.to_proto(quantise(Quantiser(layout, statistics.ranges("minmax"), statistics.channel_mean)))
+    next(node for node in rounded.graph.node if node.name == "layer").input[0] = "x"  # Only the weights are rounded.
+    last = next(node for node in reversed(rounded.graph.node) if node.output[0] in ("y", "layer.rescaled")).output[0]
+    (expected,), (result,) = (
+        ReferenceEvaluator(graph).run([name], {"clips": clip[None]}) for graph, name in ((model, "y"), (rounded, last))
+    )
+    # Without the correction, it would be 1e-3 or more.
+    np.testing.assert_allclose(result, expected, atol=2e-5)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from runtime import Engine, InputError
-from runtime.backends import open_backend
+from runtime.backends.opening import open_backend
 from runtime.backends.tensorrt.libraries import installed, library
 from runtime.cuda import recycler
 from runtime.cuda.driver import Device

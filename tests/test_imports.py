@@ -13,7 +13,6 @@ PACKAGES = ["runtime", "mamnet", "calibration", "export", "benchmarks"]
 # Imports within a function that still close a circle. Add none.
 TOLERATED = {
     "runtime.images": {"runtime.video.stills.reader"},
-    "runtime.backends": {"runtime.backends.onnx_file", "runtime.backends.pytorch", "runtime.backends.tensorrt"},
 }
 
 

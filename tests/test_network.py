@@ -1,7 +1,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch.nn import functional as F
@@ -11,8 +10,6 @@ from export.deploy import deploy
 from mamnet import checkpoint
 from mamnet.network import MMN, Features, neighbours, resize
 from mamnet.resize_conv import STRIDES, ResizeConv, kernels_of
-from runtime.backends.onnxruntime import cpu_session
-from runtime.backends.onnxruntime.winograd import use_winograd
 from runtime.spec import Spec
 
 from .golden import seeded
@@ -71,24 +68,10 @@ def test_sharing_equals_the_reference_given_the_key_frames_deep_features(small_c
         torch.testing.assert_close(result, network.saliency_head(pyramid, (64, 64))[:, 0].sigmoid(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("batch", "size", "stride", "rewritten"),
-    [(4, 12, 1, True), ("B", 18, 1, True), (4, 14, 1, False), (4, 24, 2, False)],
-)
-def test_winograd_equals_the_plain_convolution(batch, size, stride, rewritten):
-    torch.manual_seed(size)
-    x, weight, bias = torch.rand(4, 256, size, size), torch.randn(5, 256, 3, 3) / 48, torch.randn(5)
-    model = onnx.parser.parse_model(f"""
-        <ir_version: 9, opset_import: ["" : 20]>
-        conv (float[{batch},256,{size},{size}] x) => (float[?,?,?,?] y) {{
-            a = Relu(x)
-            b = Conv<pads = [1, 1, 1, 1], strides = [{stride}, {stride}]>(a, weight, bias)
-            y = Identity(b)
-        }}""")
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(v.numpy(), k) for k, v in (("weight", weight), ("bias", bias))
-    )
-    use_winograd(model := onnx.shape_inference.infer_shapes(model))
-    assert any(node.op_type == "Conv" for node in model.graph.node) != rewritten
-    (result,) = cpu_session(model.SerializeToString()).run(None, {"x": x.numpy()})
-    np.testing.assert_allclose(result, F.conv2d(x, weight, bias, stride, 1), atol=5e-5)
+def test_the_heads_form_gives_the_plain_convolutions_gradients():
+    torch.manual_seed(0)
+    maps = [torch.randn(2, 64, 32 // stride, 32 // stride, requires_grad=True) for stride in STRIDES]
+    weight, slope = (torch.randn(3, 192, 3, 3) / 40).requires_grad_(), torch.randn(2, 3, 32, 32)
+    plain = F.conv2d(torch.cat([resize(level, (32, 32)) for level in maps], 1), weight, padding=1)
+    results = (ResizeConv(32)(maps, kernels_of(weight)), plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y, [weight, *maps], slope) for y in results), atol=1e-3, rtol=0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from export import onnx_files, parity, probes
+from export import bfloat16, graph_engines, parity, probes
 from export.options import Options
 from export.pipeline import export_model
 from runtime import BackendError, Engine, InputError
@@ -35,15 +35,15 @@ def test_bfloat16_needs_both_the_exports_word_and_the_cpu(toy, monkeypatch, cpu_
         pytest.skip("needs a CPU with bfloat16")
     for module in (library, openvino):
         monkeypatch.setattr(module, "has_bfloat16", lambda: cpu_has_it)
-    spec = Engine(toy, "cpu").spec
+    spec = replace(Engine(toy, "cpu").spec, format=2)
 
     def chosen(**fields):
         name = onnx_on_cpu(replace(spec, **fields), toy.read_bytes()).library
         return name.split()[0], "bfloat16" in name
 
-    assert chosen(precision="fp16") == ("ONNX", False)  # As in every file of format 1.
-    assert chosen(precision="fp16", network="lite") == ("OpenVINO", False)
-    assert chosen(precision="fp16", bfloat16=True) == (("OpenVINO", True) if cpu_has_it else ("ONNX", False))
+    assert chosen() == chosen(precision="fp16") == chosen(precision="int8", cpu_only=True) == ("OpenVINO", False)
+    assert chosen(precision="fp16", bfloat16=True) == ("OpenVINO", cpu_has_it)
+    assert chosen(precision="int8", cpu_only=True, format=1) == chosen(precision="int8") == ("ONNX", False)
 
 
 def test_an_export_allows_bfloat16_only_within_fp16s_limit(exported, lite_ckpt):
@@ -62,8 +62,8 @@ def test_weights_that_bfloat16_harms_keep_their_export_and_compute_in_fp32(small
         def __call__(self, clips):
             return super().__call__(clips) + 2e-3 * self.spec.bfloat16
 
-    monkeypatch.setattr(onnx_files, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(onnx_files, "Engine", Coarse)
+    monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(graph_engines, "Engine", Coarse)
     report = export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx"))
     assert not report.spec.bfloat16
     assert any("too much" in note for note in report.files[0].checked)

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
+from calibration.graphs import to_bytes
 from export import plan
 from export.build import build
 from export.cli import build_main, export_main
 from export.half import to_half
-from export.plan_types import check_types
+from export.plan_log import check_types, tensor_bytes
 from runtime import BackendError, Engine, InputError
 from runtime.backends.tensorrt import cannot_load
 from runtime.cuda.driver import has_gpu
@@ -35,7 +37,7 @@ def built(exported, once):
             without=["torch", "onnx", "onnxruntime", "polygraphy"],
         )
         assert result.returncode == 0, result.stderr
-        assert "convolutions: 48 FP32" in result.stdout
+        assert "convolutions: 57 FP32" in result.stdout
 
     return once("built", make) / "model.plan"
 
@@ -49,7 +51,7 @@ def test_a_plan_is_plain_and_describes_itself(built):
 
 def test_a_stream_engine_builds_in_fp16(exported, tmp_path):
     written = build(exported(stream=True, motion=True, fp16=True) / "model.onnx", tmp_path / "s.plan", ["sm89"])
-    assert written.details["convolutions"] == {"fp16": 48}
+    assert written.details["convolutions"] == {"fp16": 57}
 
 
 @pytest.mark.skipif(has_gpu(), reason="is about machines without a GPU")
@@ -88,6 +90,15 @@ def test_a_wider_convolution_than_asked_for_is_an_error(asked, logged):
         check_types({"stem": asked}, [line], [line])
 
 
+def test_tensor_traffic_is_the_sum_of_all_that_the_log_lists():
+    def line(*tensors):
+        return ", ".join(f"{{ Dimensions: [{shape}], Strides: [9,9], Datatype: {kind} }}" for shape, kind in tensors)
+
+    assert tensor_bytes([line(("2,3", "Half"), ("5", "Float")), line(("7,1", "Int8"))]) == 12 + 20 + 7
+    assert tensor_bytes([line(("2,3", "Half"), ("batch,3", "Half"))]) is None
+    assert tensor_bytes([line(("2,3", "Unheard"))]) is tensor_bytes(["a new format"]) is None
+
+
 def test_the_worst_profile_counts():
     lines = [f"LayerType: correlation, Datatype: {kind}, [ONNX Layer: stem]" for kind in ("Float", "Half")]
     with pytest.raises(BackendError, match="wider"):
@@ -120,7 +131,7 @@ def convolution_graph(quantised_weights):
         }}""")
     for name, kind in (("steps", np.int8), ("floats", np.float32)):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((32, 32, 1, 1), kind), name))
-    return to_half(onnx.shape_inference.infer_shapes(model), []).SerializeToString()
+    return to_bytes(to_half(ir.from_proto(onnx.shape_inference.infer_shapes(model)), []))
 
 
 @pytest.mark.parametrize(("quantised_weights", "kind"), [(True, "int8"), (False, "fp16")])
@@ -133,7 +144,7 @@ def test_convolutions_that_the_log_does_not_show_are_not_checked(exported, tmp_p
     monkeypatch.setattr(plan, "check_types", lambda asked, layers, log: check_types(asked, ["a new format"], log))
     written = build(exported(size=32) / "model.onnx", tmp_path / "m.plan", ["sm89"], "cpu")
     assert not written.checked
-    assert "the precision of 47 convolutions (first encoder.resnet.conv1)" in written.unchecked[0]
+    assert "the precision of 52 convolutions (first encoder.resnet.conv1)" in written.unchecked[0]
 
 
 def test_one_clip_and_a_batch_each_get_a_profile_and_tf32_is_off(exported):
@@ -162,9 +173,9 @@ def test_the_chosen_gpu_is_current_while_tensorrt_builds(toy, tmp_path, monkeypa
     trt = plan.find_builder(["sm89"]).library.trt
     monkeypatch.setattr("export.gpu.Device", Gpu)
     monkeypatch.setattr(trt, "Builder", lambda logger, real=trt.Builder: seen.append(current[:]) or real(logger))
-    monkeypatch.setattr("export.build.PlanCheck.run", lambda check, reference: check.device)
+    monkeypatch.setattr("export.build.PlanCheck.run", lambda check, reference: seen.append(check.device))
     result = invoke(build_main, toy, "-o", tmp_path / "m.plan", "--target", "sm89", "--device", "cuda:3")
-    assert (result.stdout, seen, current) == ("cuda:3\n", [[3], [3]], [])
+    assert (result.exit_code, seen, current) == (0, [[3], [3], "cuda:3"], [])
 
 
 @pytest.mark.parametrize(("device", "message"), [("cuda:99", "GPU"), ("gpu", "Give cpu, cuda or cuda:N")])

@@ -17,7 +17,6 @@ from export.build import build
 from export.cli import build_main, export_main
 from export.options import Options
 from export.publish import NAMES, publishing
-from export.report import Written
 from runtime import InputError
 from runtime.spec import Spec
 
@@ -128,7 +127,7 @@ def test_every_file_of_a_real_export_is_known_as_ours(exported, data_set, tmp_pa
 )
 def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, arguments):
     monkeypatch.setattr(pipeline, "find_builder", lambda *_: "a builder")
-    monkeypatch.setattr(pipeline, "_prepare", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(pipeline, "load_source", lambda *_: pytest.fail("the work began"))
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(b"mine")
     assert f"{name.partition('/')[0]} was not written by" in fails(export_main, "--out", tmp_path, *arguments)
@@ -136,9 +135,9 @@ def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, argument
 
 
 def test_another_tools_plan_is_kept_and_named_as_out_of_date(small_ckpt, toy, tmp_path, monkeypatch):
-    def write_toy(job, builder):
-        (job.staging / "model.onnx").write_bytes(toy.read_bytes())
-        return [Written(tmp_path / "model.onnx")], {}
+    def write_toy(checks, builder, new_file):
+        (written := new_file("model.onnx")).draft.write_bytes(toy.read_bytes())
+        return [written], {}
 
     monkeypatch.setattr(pipeline, "_write_files", write_toy)
     (tmp_path / "model.plan").write_bytes(b"ftrt")

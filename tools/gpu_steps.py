@@ -22,7 +22,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.speed import benchmark
 from benchmarks.tables import print_speed
 from export import parity, probes
-from export.job import reference_maps
+from export.checks import reference_maps
 from export.options import Options
 from export.pipeline import export_model
 from mamnet import checkpoint

@@ -60,7 +60,9 @@ class PaperClips(_Shared):
 
     def take(self, x: Tensor, order: str, frames: int = CLIP_FRAMES) -> Tensor:
         """Reorder the frames within each clip."""
-        return x.reshape(-1, frames, *x.shape[1:]).index_select(1, self.get_buffer(order)).reshape(-1, *x.shape[1:])
+        x = x.permute(0, 2, 3, 1)  # The order in which the libraries store it, so that whole frames are copied.
+        x = x.reshape(-1, frames, *x.shape[1:]).index_select(1, self.get_buffer(order)).reshape(-1, *x.shape[1:])
+        return x.permute(0, 3, 1, 2)
 
     def forward(self, clips: Tensor) -> tuple[Tensor, ...]:
         size = self.size

@@ -32,22 +32,24 @@ def for_each_frame(x: Tensor) -> Tensor:
 class PairedStage(nn.Module):
     """A `DecoderStage` whose two FFS blocks share their small operations, each of which costs a GPU a launch.
 
-    With `one_d` or `one_m`, that chain comes once a clip rather than once a frame, and is computed only once.
+    With `d_per_clip` or `m_per_clip`, that chain comes once a clip rather than once a frame, and is computed once.
     """
 
-    def __init__(self, stage: DecoderStage, one_d: bool = False, one_m: bool = False) -> None:
+    def __init__(self, stage: DecoderStage, d_per_clip: bool = False, m_per_clip: bool = False) -> None:
         super().__init__()
-        self.stage, self.one_d, self.one_m = stage, one_d, one_m
+        self.stage, self.d_per_clip, self.m_per_clip = stage, d_per_clip, m_per_clip
         fuses = (stage.fuse_query, stage.fuse_memory)
         self.gain = nn.Linear(2 * WIDTH, 2 * WIDTH, device="meta")
         self.gain.weight = nn.Parameter(torch.block_diag(*(fuse.fc.weight for fuse in fuses)))
         self.gain.bias = nn.Parameter(torch.cat([fuse.fc.bias for fuse in fuses]) + 1)
 
-    def forward(self, d: Tensor, m: Tensor, own: Tensor, around: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, d: Tensor, m: Tensor, own: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+        # Joined with the channels last, as they are stored. OpenVINO would otherwise reorder them twice.
+        around = torch.cat([before.permute(0, 2, 3, 1), after.permute(0, 2, 3, 1)], 3).permute(0, 3, 1, 2)
         stage, query, memory = self.stage, self.stage.fuse_query, self.stage.fuse_memory
         h, m = stage.spatial(resize(d, own.shape[2:])), stage.temporal(resize(m, own.shape[2:]))
-        h = for_each_frame(h) if self.one_d else h
-        memory_gate = for_each_frame(memory.conv_h(m)) if self.one_m else memory.conv_h(m)
+        h = for_each_frame(h) if self.d_per_clip else h
+        memory_gate = for_each_frame(memory.conv_h(m)) if self.m_per_clip else memory.conv_h(m)
         spatial = torch.cat([query.conv_h(h) * query.conv_l(own), memory_gate * memory.conv_l(around)], 1)
         fused = spatial * self.gain(spatial.mean((2, 3)))[:, :, None, None]
         return stage.merge(torch.cat([h, fused], 1)), m

@@ -20,10 +20,10 @@ class CpuRunner:
     depth = 1
 
     def __init__(self, spec: Spec, library: str, run: Run, works_after_fork: bool = False) -> None:
-        self.spec, self.library, self._run, self.works_after_fork = spec, library, run, works_after_fork
+        self.spec, self.library, self.run, self.works_after_fork = spec, library, run, works_after_fork
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
-        results = self._run({name: np.ascontiguousarray(array) for name, array in inputs.items()})
+        results = self.run({name: np.ascontiguousarray(array) for name, array in inputs.items()})
         for name, target in outputs.items():
             np.copyto(np.asarray(target), results[name])
         return lambda: None
@@ -32,4 +32,4 @@ class CpuRunner:
         return np.zeros(self.spec.outputs["next"].shape, np.float32)
 
     def close(self) -> None:
-        del self._run
+        del self.run

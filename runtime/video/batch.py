@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from ..backends import check_device
+from ..backends import Library, check_device
 from ..errors import UsageError
 from ..files import STANDARD_STREAM, StrPath, remove_leftovers
 from ..spec import read_spec
@@ -18,7 +18,7 @@ from .batches.worker import Outcome, Worker, in_two_rounds
 from .job import Progress, log, no_progress
 from .reading.discovery import describe_passed_over
 from .reading.locations import is_file, location_of
-from .settings import Library, Settings
+from .settings import Settings
 
 __all__ = ["Outcome", "process_all"]
 

@@ -10,7 +10,6 @@ from ..errors import UsageError
 
 Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes", "crop"]
 Format = Literal["mp4", "webm", "mov", "png", "jsonl"]
-Library = Literal["onnxruntime", "openvino"]
 
 MODES, FORMATS = get_args(Mode), get_args(Format)
 MAP_MODES = ("mask", "motion")

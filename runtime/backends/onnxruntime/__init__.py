@@ -16,9 +16,11 @@ __all__ = ["cpu_runner", "cpu_session", "has_cuda", "on_cpu", "on_gpu"]
 
 
 def on_cpu(spec: Spec, model: bytes, threads: int | None, as_written: bool, name: str) -> CpuRunner:
-    from .cpu_graph import for_cpu
+    if spec.precision != "fp32" and not spec.cpu_only:
+        from .fp32 import in_fp32
 
-    return cpu_runner(spec, for_cpu(model, name), threads, as_written, name)
+        model = in_fp32(model, name)
+    return cpu_runner(spec, model, threads, as_written, name)
 
 
 def on_gpu(path: Path, spec: Spec, index: int) -> Backend:

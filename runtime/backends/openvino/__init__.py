@@ -1,8 +1,9 @@
-"""OpenVINO, on the CPU. It is faster than ONNX Runtime for the lite network, and can compute in bfloat16."""
+"""OpenVINO, on the CPU. It is faster than ONNX Runtime, and can compute in bfloat16."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from ...errors import NO_MEMORY, BackendError, is_out_of_memory
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 from .library import core, has_bfloat16, library_name
+from .winograd import use_winograd
 
 
-def openvino_runner(spec: Spec, model: bytes, threads: int | None = None, name: str = "The graph") -> CpuRunner:
+def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: str) -> CpuRunner:
     """It runs a batch clip by clip: a CPU gains nothing from a batch, and fixed shapes get faster kernels."""
     bfloat16 = spec.bfloat16 and has_bfloat16()
     settings = {
@@ -25,9 +27,11 @@ def openvino_runner(spec: Spec, model: bytes, threads: int | None = None, name: 
     }
     openvino = core()
     with _explained("load"):
-        graph = openvino.read_model(model, b"")
+        graph = openvino.read_model(model) if isinstance(model, Path) else openvino.read_model(model, b"")
         spec.require_tensors(_shapes(graph, spec), name)
         graph.reshape({key: list(tensor.at(1)) for key, tensor in spec.inputs.items()})
+        if spec.precision != "int8" and not bfloat16:  # With fewer digits, it would lose too many of them.
+            use_winograd(graph)
         request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
     one_at_a_time = threading.Lock()
 

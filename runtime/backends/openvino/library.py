@@ -13,6 +13,7 @@ _TELEMETRY = "openvino_telemetry"
 _inherited = False  # Whether it was started by a process that then forked this one.
 
 
+@functools.cache
 def installed() -> bool:
     return importlib.util.find_spec("openvino") is not None
 

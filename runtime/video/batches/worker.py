@@ -7,12 +7,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
+from ...backends import Library
 from ...engine import Engine
 from ...errors import MamError, describe, first_line
 from ...files import BusyError, claim
 from ..job import Conversion, Progress, Run, no_progress
 from ..reading.locations import is_url
-from ..settings import Library, Settings
+from ..settings import Settings
 from ..writing.target import Target
 from .ledger import Record
 from .naming import Task

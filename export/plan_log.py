@@ -1,15 +1,30 @@
-"""The precision of a plan's layers. TensorRT builds wider ones without a word where it dislikes a graph."""
+"""What TensorRT-RTX's build log says of a plan's layers: the memory that they move, and their precision.
 
+TensorRT builds wider layers without a word where it dislikes a graph.
+"""
+
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from calibration.layers import NOT_A_LAYER
 from runtime import BackendError
 from runtime.spec import PRECISION_BITS
 
 _LOGGED = {"Float": "fp32", "Half": "fp16", "Int8": "int8"}
+_BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "Int8": 1, "UInt8": 1, "Bool": 1}
+_TENSOR = re.compile(r"Dimensions: \[([^\]]*)\].*?Datatype: (\w+)")
+
+
+def tensor_bytes(layers: Sequence[str]) -> int | None:
+    """The size of all that these lines' layers read and write, weights included. None if the log does not say."""
+    tensors = [(shape.split(","), kind) for line in layers for shape, kind in _TENSOR.findall(line) if shape]
+    if not tensors or not all(kind in _BYTES and all(map(str.isdigit, shape)) for shape, kind in tensors):
+        return None
+    return sum(math.prod(map(int, shape)) * _BYTES[kind] for shape, kind in tensors)
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,9 @@ def asked_types(trt: Any, network: Any, kind: Any) -> dict[str, str]:
             return "int8"
         return "fp16" if values.dtype == trt.float16 else "fp32"
 
-    return {layer.name: asked(layer) for layer in layers if layer.type == kind and not layer.name.startswith("node_")}
+    return {
+        layer.name: asked(layer) for layer in layers if layer.type == kind and not layer.name.startswith(NOT_A_LAYER)
+    }
 
 
 def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[str]) -> LayerTypes:

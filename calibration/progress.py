@@ -1,0 +1,27 @@
+"""How the long steps of an export tell of themselves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from runtime.command import progress_bar
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`say` is given sentences for the user. With `bars`, long loops show how far they are on standard error."""
+
+    say: Callable[[str], None] = lambda message: None
+    bars: bool = False
+
+    def track(self, items: Sequence[Item], description: str) -> Iterator[Item]:
+        with progress_bar(quiet=not self.bars) as bar:
+            task = bar.add_task(description, total=len(items), unit="a second")
+            for item in items:
+                yield item
+                bar.advance(task)
+
+
+SILENT = Progress()

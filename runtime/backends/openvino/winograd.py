@@ -1,0 +1,100 @@
+"""Wide 3x3 convolutions by Winograd's F(3, 3) along each row: 5 products for three pixels, rather than 9.
+
+OpenVINO has no such kernel, so this spells it out. GPUs do better on the plain convolution, which is why it happens
+when a file is opened and not when it is exported. Along both axes it would take much more memory for the weights.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .library import openvino
+
+LEAST_CHANNELS = 256  # With fewer, moving the pixels costs about what the products save.
+LEAST_PIXELS = 256  # Of a frame. With fewer, the time saved is not worth the larger weights' memory.
+WIDEST = 40  # A row is transformed by one dense matrix, whose cost grows with the square of its length.
+
+_TILE, _PRODUCTS = 3, 5
+_POINTS = np.array([0, 1, -1, 2.0])  # And infinity.
+_PLAIN = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [1, 1], "pads_end": [1, 1]}
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]]).astype(np.float32)
+
+
+_FROM_WEIGHT, _FROM_TILE, _TO_OUTPUT = _evaluation(3), np.linalg.inv(_evaluation(_PRODUCTS)).T, _evaluation(_TILE).T
+
+
+def use_winograd(graph: Any) -> None:
+    """In place, on the floating-point convolutions that gain from it. The graph's shapes are fixed."""
+    for node in graph.get_ordered_ops():
+        if _is_plain_3x3(node):
+            _, channels, height, width = node.input(0).get_shape()
+            if channels >= LEAST_CHANNELS and height * width >= LEAST_PIXELS and width <= WIDEST:
+                _rewrite(node)
+
+
+def _is_plain_3x3(node: Any) -> bool:
+    """The one kind of convolution that `_rewrite` computes: dense, with stored weights, and padded by one."""
+    return (
+        node.get_type_name() == "Convolution"
+        and (weight := _stored(node, 1)) is not None
+        and weight.shape[2:] == (3, 3)
+        and _PLAIN.items() <= node.get_attributes().items()
+    )
+
+
+def _rewrite(conv: Any) -> None:
+    ops, weight = openvino().opset13, conv.input_value(1).get_node().data
+    frames, inputs, height, width = conv.input(0).get_shape()
+    outputs, tiles = len(weight), -(-width // _TILE)
+    from_row = np.zeros((tiles, _PRODUCTS, tiles * _TILE + 2), np.float32)
+    for tile in range(tiles):
+        from_row[tile, :, tile * _TILE :][:, :_PRODUCTS] = _FROM_TILE
+    from_row = from_row.reshape(tiles * _PRODUCTS, -1)[:, 1 : width + 1]  # The padding is zeros, so it needs no column.
+    to_row = np.kron(np.eye(tiles, dtype=np.float32), _TO_OUTPUT)[:width]
+    kernels = (_FROM_WEIGHT @ weight.reshape(-1, 3).T.astype(np.float32, copy=False)).reshape(-1, outputs, inputs, 1, 3)
+
+    def constant(values: np.ndarray) -> Any:
+        return ops.constant(np.ascontiguousarray(values, np.float32))
+
+    def as_rows(images: Any, length: int) -> Any:
+        return ops.reshape(ops.transpose(images, [0, 2, 3, 1]), [frames * height, length, -1], False)
+
+    def as_images(rows: Any, *size: int) -> Any:
+        return ops.transpose(ops.reshape(rows, [frames, *size, -1], False), [0, 3, 1, 2])
+
+    # In an FP16 graph too, the new weights keep all their digits. OpenVINO computes that in FP32, and drops the casts.
+    x = ops.matmul(constant(from_row), as_rows(ops.convert(conv.input_value(0), np.float32), width), False, False)
+    # Each of the five products is a group. Rows lie end to end, since the kernels are slow on short ones.
+    x = as_images(x, 1, height * tiles)
+    x = ops.group_convolution(x, constant(kernels), [1, 1], [0, tiles], [0, tiles], [1, tiles])
+    x = ops.matmul(constant(to_row), as_rows(x, tiles * _PRODUCTS), False, False)
+    # Done on the rows, the bias and the ReLU become part of that product.
+    last = conv
+    if (add := _only_reader(last, "Add")) and (bias := _bias_in(add, outputs)) is not None:
+        last, x = add, ops.add(x, constant(bias))
+    if relu := _only_reader(last, "Relu"):
+        last, x = relu, ops.relu(x)
+    last.output(0).replace(ops.convert(as_images(x, height, width), weight.dtype).output(0))
+
+
+def _stored(node: Any, index: int) -> np.ndarray | None:
+    """The values of a node's input, if they are constant."""
+    source = node.input_value(index).get_node()
+    return source.data if source.get_type_name() == "Constant" else None
+
+
+def _bias_in(add: Any, channels: int) -> np.ndarray | None:
+    """OpenVINO reads a convolution's bias as the addition of a reshaped constant."""
+    source = add.input_value(1).get_node()
+    is_bias = source.get_type_name() == "Reshape" and list(add.input(1).get_shape()) == [1, channels, 1, 1]
+    return bias.ravel() if is_bias and (bias := _stored(source, 0)) is not None else None
+
+
+def _only_reader(node: Any, kind: str) -> Any:
+    """The node that reads this one's values, if it is of this kind and there is no other."""
+    readers = [port.get_node() for port in node.output(0).get_target_inputs()]
+    readers = [reader for reader in readers if reader.get_type_name() != "ShapeOf"]
+    return readers[0] if [reader.get_type_name() for reader in readers] == [kind] else None
