@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -64,11 +65,9 @@ def repair(
     only_motion_missed = replace(attempts[0].verdict, motion_disagreement=None).passed
     order = sensitivity.worst_first(only_motion_missed, progress)
     groups = [own for group in order if (own := [name for name in group if name in layers])]
-    for count in (count for count in (1, 2, 3, 5, 8) if count < len(groups)):
-        kept = [name for group in groups[:count] for name in group]
-        if len(kept) > MOST_KEPT * len(layers):
-            break
-        attempts.append(attempt(kept))
+    most = sum(total <= MOST_KEPT * len(layers) for total in accumulate(map(len, groups)))
+    for count in sorted({min(count, most) for count in (1, 2, 3, 5, 8, most)} - {0}):
+        attempts.append(attempt(kept := [name for group in groups[:count] for name in group]))
         progress.say(f"With {len(kept)} of {len(layers)} layers in floating point: {attempts[-1].verdict}.")
         if attempts[-1].verdict.passed:
             break

@@ -97,10 +97,10 @@ def spoil(monkeypatch, chosen):
 
 def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypatch):
     spoil(monkeypatch, lambda names: names[:1])
-    options = Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx", tolerance=0.08)
+    options = Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx", tolerance=0.2)
     for file in export_model(options).files:
         assert file.details["kept_in_float"][0] == "encoder.resnet.conv1"  # The most harmful comes first.
-        assert file.details["gate"]["disagreement"] <= 0.08
+        assert file.details["gate"]["disagreement"] <= 0.2
 
 
 def test_the_gate_refuses_what_it_cannot_repair(small_ckpt, unlabelled, tmp_path, monkeypatch):

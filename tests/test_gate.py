@@ -98,6 +98,17 @@ def test_the_repair_finds_the_layer_that_harms_only_motion(exact, samples):
     assert len(trials) == len(groups)
 
 
+def test_the_repair_tries_as_many_groups_as_it_may_keep(exact, labelled):
+    gate, layers = Gate(labelled, exact, None), list("abcdefghijklmnop")
+
+    def engine_keeping(kept):
+        return spoilt(exact) if len(kept) >= 12 else spoilt(exact, saliency=SPOILERS["empty"])
+
+    sensitivity = Sensitivity([[name] for name in layers], engine_keeping, exact, gate.clips)
+    assert len(repair(layers, engine_keeping, gate, sensitivity, SILENT).kept) == 12
+    assert not repair(layers[:15], engine_keeping, gate, sensitivity, SILENT).verdict.passed
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("harmed", [None, "saliency", "motion"])
 def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, monkeypatch, precision, harmed):
