@@ -17,7 +17,8 @@ from mamnet.metrics import Score, as_scored, average, score_frame, scored_frames
 from runtime import Engine, InputError
 from runtime.backends.cpu import usable_cores
 from runtime.errors import require
-from runtime.images import decode, read_image, resize
+from runtime.images import decode, resize
+from runtime.video.stills.reader import read_still
 from runtime.video.threads import ahead
 
 from .appearance import Appearance, boundary_f, change, mean_figures, video_figures
@@ -45,7 +46,7 @@ class _Predicted(NamedTuple):
         return as_scored(decode(saliency, cv2.IMREAD_GRAYSCALE) if isinstance(saliency, Path) else saliency, shape)
 
     def read_frame(self, shape: tuple[int, ...]) -> np.ndarray:
-        return resize(cv2.cvtColor(read_image(self.frame), cv2.COLOR_RGB2GRAY), *shape)
+        return resize(cv2.cvtColor(read_still(self.frame), cv2.COLOR_RGB2GRAY), *shape)
 
 
 def from_engine(engine: Engine, refine: bool = False) -> Predictions:
@@ -53,7 +54,7 @@ def from_engine(engine: Engine, refine: bool = False) -> Predictions:
 
 
 def _frames(video: Video) -> Iterator[np.ndarray]:
-    return ahead(map(read_image, video.frames), 8)
+    return ahead(map(read_still, video.frames), 8)
 
 
 def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:

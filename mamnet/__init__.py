@@ -1,1 +1,1 @@
-"""The paper's network (`mamnet.network`), its checkpoints, data sets, metrics and training."""
+"""The paper's network (`mamnet.network`) and lite (`mamnet.lite`), their checkpoints, data sets and training."""

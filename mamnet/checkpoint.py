@@ -14,7 +14,7 @@ from .base import Network
 from .lite.network import Lite
 from .network import MMN
 from .tensor_files import read_tensors, write_tensors
-from .unwrapping import LITE_KEY, State, unwrap
+from .unwrapping import LITE_KEY, State, notes_on, unwrap
 
 _NOTES = "mam_vsod"
 
@@ -30,7 +30,7 @@ def state_of(network: Network, motion: bool = True) -> State:
         for key, value in network.state_dict().items()
         if motion or not key.startswith("motion_head.")
     )
-    # PyTorch stores this attribute of a state dict, and the authors' strict loading passes over it.
+    # Our notes go into this private attribute, which PyTorch saves. An extra key would fail the authors' strict load.
     state._metadata = {_NOTES: {"network": network.name, "non_commercial": network.non_commercial}}  # type: ignore[attr-defined]
     return state
 
@@ -75,11 +75,11 @@ def from_state(state: State, source: str) -> Network:
     """The network that `state` describes. `source` names it in errors."""
     with torch.device("meta"):
         network = _empty_network(state, source)
-    notes = getattr(state, "_metadata", {}).get(_NOTES, {})
+    notes = notes_on(state).get(_NOTES, {})
     wanted = {_stored_key(network, key): (key, value) for key, value in network.state_dict().items()}
     # BatchNorm's step counter affects no output, and some converters drop it.
     state = {key: torch.tensor(0) for key in wanted if key.endswith("num_batches_tracked")} | state
-    # A loose number at the top, such as the best score so far, is not the network's.
+    # Scripts may save single numbers beside the weights, such as the best score so far. Those are dropped.
     state = {key: value for key, value in state.items() if key in wanted or value.ndim or "." in key}
     faults = {
         "missing": [key for key in wanted if key not in state],

@@ -35,14 +35,14 @@ def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]
     """The data set under `root`. `split` picks a list or a folder of that name, in the layouts that have them."""
     if not root.is_dir():
         raise InputError(f"There is no folder at {root}. Check the path.")
-    root = _part(root, split) if _is_split_in_folders(root) else root
+    root = _split_folder(root, split) if _is_split_in_folders(root) else root
     if (root / "JPEGImages").is_dir() and not (root / "GT_object_level").is_dir():
         videos = _davis(root, split, need_labels)
-    elif pair := _pair(root) or _pair_by_content(root):
+    elif pair := _images_and_masks(root) or _images_and_masks_by_content(root):
         videos = _trees(root, *pair, split)
     else:
         folders = _folders(root)
-        pairs = {folder: _pair(folder) for folder in folders}
+        pairs = {folder: _images_and_masks(folder) for folder in folders}
         videos = [_video(folder.name, *pair) for folder, pair in pairs.items() if pair]
         unlabelled = [folder for folder, pair in pairs.items() if not pair and _named(folder, _IMAGES)]
         if unlabelled:
@@ -55,10 +55,10 @@ def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]
     return videos
 
 
-def holds_data_set(root: Path) -> bool:
-    """By the names of its folders. Anything else is plain footage."""
+def is_data_set(root: Path) -> bool:
+    """Whether the names of its folders are those of a labelled data set. Anything else is plain footage."""
     folders = [root, *_folders(root)] if root.is_dir() else []
-    return has_lists(root) or any(_pair(folder) for folder in folders)
+    return has_lists(root) or any(_images_and_masks(folder) for folder in folders)
 
 
 def has_lists(root: Path) -> bool:
@@ -67,7 +67,7 @@ def has_lists(root: Path) -> bool:
 
 def is_set_of_videos(root: Path) -> bool:
     """Whether each of its labelled videos has a folder of its own, beside which other footage may lie."""
-    return not (_pair(root) or has_lists(root) or _is_split_in_folders(root))
+    return not (_images_and_masks(root) or has_lists(root) or _is_split_in_folders(root))
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -79,14 +79,14 @@ def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def _is_split_in_folders(root: Path) -> bool:
-    """As YouTube-VOS's `train` and `valid`. DAVIS has a video that is called `train`, among others."""
+    """Whether its folders are splits, like YouTube-VOS's `train` and `valid`. One of DAVIS's videos is `train` too."""
     folders = _folders(root)
     is_video = any((folder / "GT_object_level").is_dir() for folder in folders)
     splits = [folder for folder in folders if _SPLITS.fullmatch(folder.name)]
     return bool(splits) and not is_video and (splits == folders or all((f / "JPEGImages").is_dir() for f in splits))
 
 
-def _part(root: Path, split: str) -> Path:
+def _split_folder(root: Path, split: str) -> Path:
     names = ("val", "valid", "validation") if split == "val" else (split,)
     if found := [folder for folder in _folders(root) if folder.name.lower() in names or folder.name == split]:
         return found[0]
@@ -96,7 +96,8 @@ def _part(root: Path, split: str) -> Path:
     raise InputError(f"{root} has no folder for the split {split}, only {present}. Choose one of those.")
 
 
-def _pair(folder: Path) -> tuple[Path, Path] | None:
+def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
+    """Its folder of images and its folder of masks, known by their names."""
     images, masks = _named(folder, _IMAGES), _named(folder, _MASKS)
     usual = "Imgs" if (folder / "GT_object_level").is_dir() else "JPEGImages"
     images = [path for path in images if path.name == usual] or images
@@ -106,10 +107,10 @@ def _pair(folder: Path) -> tuple[Path, Path] | None:
     return (images[0], masks[0]) if images and masks else None
 
 
-def _pair_by_content(root: Path) -> tuple[Path, Path] | None:
-    """Two trees of any names, of which one holds pictures of a few flat tones."""
+def _images_and_masks_by_content(root: Path) -> tuple[Path, Path] | None:
+    """The trees of images and of masks, under any names. The masks are known by having only a few flat tones."""
     trees = _folders(root)
-    if len(trees) != 2 or any(_pair(tree) for tree in trees):
+    if len(trees) != 2 or any(_images_and_masks(tree) for tree in trees):
         return None
     leaves = [next(_leaves(tree), None) for tree in trees]
     flat = [leaf and _is_flat(list_images(leaf)[0]) for leaf in leaves]
@@ -118,8 +119,8 @@ def _pair_by_content(root: Path) -> tuple[Path, Path] | None:
     return (trees[1], trees[0]) if flat == [True, False] else None
 
 
-def _is_flat(picture: Path) -> bool:
-    tones = np.bincount(decode(picture, cv2.IMREAD_GRAYSCALE).ravel())
+def _is_flat(image: Path) -> bool:
+    tones = np.bincount(decode(image, cv2.IMREAD_GRAYSCALE).ravel())
     return bool(np.sort(tones)[-8:].sum() > 0.9 * tones.sum())
 
 
@@ -135,7 +136,7 @@ def _leaves(tree: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 def _trees(root: Path, frames: Path, labels: Path, split: str) -> list[Video]:
     """Images that lie in `frames` itself are stills. Otherwise each folder under it that holds some is a video."""
     if _is_split_in_folders(frames) and not list_images(frames):
-        frames, labels = _part(frames, split), _part(labels, split)
+        frames, labels = _split_folder(frames, split), _split_folder(labels, split)
     if list_images(frames) or not _folders(frames):
         whole = _video(root.resolve().name, frames, labels)
         return [whole] if labels.name == "GT_object_level" else _stills(whole, labels)
@@ -181,7 +182,7 @@ def _stills(whole: Video, labels_folder: Path) -> list[Video]:
 
 def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
     """DAVIS has a folder for each resolution, and lists of videos. Sets that follow it may have neither."""
-    pair = _pair(root) or (root / "JPEGImages", root / "Annotations")
+    pair = _images_and_masks(root) or (root / "JPEGImages", root / "Annotations")
     resolution = next((name for name in _RESOLUTIONS if (pair[0] / name).is_dir()), "")
     frames, labels = (tree / resolution for tree in pair)
     lists = [
@@ -210,7 +211,7 @@ def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
 
 
 def _lines_of(listing: Path) -> list[str]:
-    """Those that are not blank, stripped."""
+    """The file's lines, stripped, and without the blank ones."""
     text = listing.read_text(encoding="utf-8-sig", errors="replace")
     if "\ufffd" in text or "\0" in text:
         raise InputError(f"{listing} is not UTF-8 text: it may be UTF-16 or a Windows code page. Save it as UTF-8.")

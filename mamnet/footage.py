@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from runtime.clips import CLIP_FRAMES
-from runtime.images import read_image, resize
+from runtime.images import resize
 from runtime.video.reading.discovery import find_inputs
+from runtime.video.stills.reader import read_still
 
-from .datasets import Video, find_videos, holds_data_set, is_set_of_videos, unlabelled_video
+from .datasets import Video, find_videos, is_data_set, is_set_of_videos, unlabelled_video
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def find_sources(paths: Sequence[Path], most: int) -> list[Video | Path]:
 
 
 def _sources_in(path: Path) -> list[Video | Path]:
-    if not holds_data_set(path):
+    if not is_data_set(path):
         return _plain(find_inputs(path))
     sources: list[Video | Path] = [*find_videos(path, "train", need_labels=False)]
     if is_set_of_videos(path):
@@ -58,12 +59,12 @@ def sample_clips(source: Video | Path, count: int, size: int) -> Iterator[Sample
     runs = [[min(start + t, last) for t in range(CLIP_FRAMES)] for start in range(0, max(last - 2, 1), CLIP_FRAMES)]
     runs = [run for run in runs if any(source.labels[index] for index in run)] or runs
     for chosen in spread(len(runs), count):
-        pixels = np.stack([resize(read_image(source.frames[index]), size, size) for index in runs[chosen]])
+        pixels = np.stack([resize(read_still(source.frames[index]), size, size) for index in runs[chosen]])
         yield Sample(str(source.frames[0]), pixels, [source.labels[index] for index in runs[chosen]])
 
 
 def most_clips(source: Video | Path) -> int:
-    """How many clips there are."""
+    """How many clips fit into the source without overlapping. A source that is too short for one is padded."""
     if isinstance(source, Video):
         return max(len(source.frames) // CLIP_FRAMES, 1)
     from .video_clips import read_index

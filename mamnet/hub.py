@@ -23,14 +23,15 @@ class Pinned:
     def load(self, file: Path | None = None, option: str = "--backbone-file") -> State:
         """From `file`, which the user gave as `option`, or else downloaded once into Hugging Face's cache."""
         whole = checkpoint.read_state(file or self._download(option))
-        if (state := self._part_of(whole)) is not None:
+        if (state := self.find_in(whole)) is not None:
             return state
         advice = f"Give {_FILE} of {self.repository} as {option}."
-        if self is DINOV2 and option == "--backbone-file" and RESNET50._part_of(whole):
+        if self is DINOV2 and option == "--backbone-file" and RESNET50.find_in(whole):
             advice = "It is the starter's ResNet-50, so add --ckpt starter."
         raise InputError(f"{file or 'The downloaded file'} is not the encoder that these weights need. {advice}")
 
-    def _part_of(self, whole: State) -> State | None:
+    def find_in(self, whole: State) -> State | None:
+        """The tensors that we use, or None if they are not those of this encoder."""
         state = {k: v for k, v in whole.items() if not re.match(self.unused, k) and "num_batches_tracked" not in k}
         return state if checkpoint.digest(state) == self.digest else None
 

@@ -11,9 +11,9 @@ from PIL import Image
 from runtime.errors import InputError
 from runtime.images import decode, list_images
 
-IGNORE = 255  # In a label that numbers its objects.
+IGNORE = 255  # In a label that numbers its objects, this marks the pixels that count for nothing.
 MOST_OBJECTS = 32  # A higher value beside 255 is a shade of grey, as in a trimap.
-LABELS_ASKED = 8  # Of a folder, to learn whether 255 means "ignore" in it.
+LABELS_SAMPLED = 8  # About this many of a folder's labels are read to learn whether 255 means "ignore" in it.
 
 
 class Label(NamedTuple):
@@ -39,15 +39,15 @@ def read_label(path: Path) -> Label:
 def _numbers(image: np.ndarray, path: Path) -> np.ndarray | None:
     """Its grey values or palette indices, if they could be object numbers on zero, with some to ignore."""
     if image.ndim == 3 and path.suffix.lower() == ".png":
-        with Image.open(path, formats=["PNG"]) as picture:
-            image = np.asarray(picture) if picture.mode == "P" else image
+        with Image.open(path, formats=["PNG"]) as png:
+            image = np.asarray(png) if png.mode == "P" else image
     if image.ndim == 3 or image.min() != 0 or image.max() != IGNORE or image.dtype.kind == "f":
         return None
     return None if cv2.inRange(image, MOST_OBJECTS + 1, IGNORE - 1).any() else image.astype(np.uint8)  # type: ignore[call-overload]
 
 
 def _has_objects(numbers: np.ndarray) -> bool:
-    """A solid patch of one number. Stray dark pixels and a soft edge make none."""
+    """Whether some number fills a patch of 3x3 pixels. Stray dark pixels and a soft edge do not."""
     square = np.ones((3, 3), np.uint8)
     lowest, highest = cv2.erode(numbers, square), cv2.dilate(numbers, square)
     return bool(((lowest == highest) & (lowest > 0) & (lowest < IGNORE)).any())
@@ -55,9 +55,9 @@ def _has_objects(numbers: np.ndarray) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _ignores_255(folder: Path, changed: int) -> bool:
-    """`changed` is the folder's modification time, so that an answer does not outlive its content."""
+    """Whether this folder's labels number their objects. Its time, `changed`, keeps a stale answer from being used."""
     labels = list_images(folder)
-    for path in labels[:: max(len(labels) // LABELS_ASKED, 1)]:
+    for path in labels[:: max(len(labels) // LABELS_SAMPLED, 1)]:
         try:
             numbers = _numbers(decode(path, cv2.IMREAD_UNCHANGED), path)
         except InputError:  # It is refused when its own turn comes.
@@ -68,6 +68,7 @@ def _ignores_255(folder: Path, changed: int) -> bool:
 
 
 def _drawn_mask(image: np.ndarray, path: Path) -> np.ndarray:
+    """The mask of a label that shows its objects in white, grey or colours, or as a cut-out."""
     if image.dtype != np.uint8 and not (np.isfinite(image) & (image >= 0)).all():
         raise InputError(f"The label {path} has values that are negative or not finite. Save it as white on black.")
     mask = _to_bytes(image if image.ndim == 2 else image[..., :3])

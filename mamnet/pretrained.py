@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torchvision
 
-from runtime.errors import InputError, require
+from runtime.errors import InputError, UsageError, require
 
 from . import checkpoint
 from .base import Network
@@ -30,7 +30,7 @@ def load_network(ckpt: Path | None, backbone_file: Path | None = None, option: s
     """The checkpoint's network, or shipped weights. `backbone_file`, given as `option`, stands in for a download."""
     if ckpt is not None and not is_shipped(ckpt):
         if backbone_file:
-            raise InputError(f"{ckpt} has its own backbone. Leave {option} out.")
+            raise UsageError(f"{ckpt} has its own backbone. Leave {option} out.")
         return checkpoint.load(ckpt)
     name = ckpt or LITE
     network = checkpoint.from_state(
@@ -56,16 +56,14 @@ def save_starter(network: Network) -> None:
 def _save_shipped(network: Network, name: Path) -> None:
     """Store all but the frozen encoder in the package, in FP16."""
     state, frozen, encoder = checkpoint.state_of(network), _frozen_state(name), _FROZEN[name][0]
-    if not frozen.keys() <= state.keys() or checkpoint.digest({k: state[k] for k in frozen}) != checkpoint.digest(
-        frozen
-    ):
+    if checkpoint.digest({key: state[key] for key in frozen if key in state}) != checkpoint.digest(frozen):
         raise InputError(f"The {name} weights need {encoder.repository}, unchanged. Train with it frozen.")
     ours = {
         key: value.half() if value.is_floating_point() else value
         for key, value in state.items()
         if key not in frozen and not key.endswith("num_batches_tracked")
     }
-    checkpoint.from_state(frozen | ours, "The network in FP16")
+    checkpoint.from_state(frozen | ours, "The network in FP16")  # This refuses weights that overflowed.
     notes = {"format_version": "1", "backbone": f"{encoder.repository}@{encoder.revision}"}
     require("safetensors.torch").save_file(ours, _FILES[name], notes)
 

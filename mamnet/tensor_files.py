@@ -13,7 +13,7 @@ import torch
 from runtime.errors import InputError, first_line, require
 from runtime.files import atomic
 
-MOST_CLASSES = 64
+MOST_CLASSES = 64  # The file is read again for each unknown class in it, so their number is limited.
 
 _DICT_LIKE = re.compile(r"(dict|node|munch)$", re.IGNORECASE)
 _LIST_LIKE = re.compile(r"\.(deque|list)$")
@@ -48,7 +48,7 @@ def _stand_in(name: str) -> type:
 
 
 def write_tensors(content: object, path: Path) -> None:
-    torch.save(content, buffer := io.BytesIO())  # PyTorch's own writer does not survive a full disk.
+    torch.save(content, buffer := io.BytesIO())  # On a full disk, PyTorch's own writer would raise no OSError.
     with atomic(path) as draft:
         draft.write_bytes(buffer.getbuffer())
 
@@ -93,11 +93,11 @@ def _unpickle(path: Path) -> object:
                 raise
             name = (found[1] if "." in found[1] else f"builtins.{found[1]}") if found else names[-1]
             if name in names or len(names) == MOST_CLASSES:
-                raise holds_code(path, name) from error
+                raise pickled_code_error(path, name) from error
             names.append(name)
 
 
-def holds_code(path: Path, what: str) -> InputError:
+def pickled_code_error(path: Path, what: str) -> InputError:
     return InputError(
         f"{path} holds pickled code ({what}), which is never run. "
         "Save the weights alone with torch.save(model.state_dict(), path)."

@@ -12,12 +12,12 @@ from torch import Tensor
 from runtime.errors import InputError
 
 from .authors_keys import FIRST_KEY
-from .tensor_files import Ignored, holds_code
+from .tensor_files import Ignored, pickled_code_error
 
 State = dict[str, Tensor]
 
 LITE_KEY = "lite_format"
-DEEPEST = 4
+DEEPEST = 4  # Levels of nested dictionaries and lists in which weights are looked for.
 
 _PREFERRED = ("model_state_dict", "state_dict", "model")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher)(?![a-z])", re.IGNORECASE)
@@ -32,13 +32,13 @@ class _Found(NamedTuple):
 
 
 def unwrap(content: object, path: Path) -> State:
-    """One network's tensors, out of any wrapper and without any common prefix. Failing that, any state dict."""
+    """The tensors of one of our networks, out of any wrapper or prefix. If there is none, those of any state dict."""
     dictionaries = list(_dictionaries(content, ()))
     networks = [network for found in dictionaries for network in _networks(found)]
     if not (candidates := sorted(networks or dictionaries, key=_rank)):
         values = content.values() if isinstance(content, Mapping) else [content]
         if any(isinstance(value, Ignored) for value in values):
-            raise holds_code(path, "whole objects, and no state dict")
+            raise pickled_code_error(path, "whole objects, and no state dict")
         raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
     if len(networks) > 1:
         taken, *others = (repr("/".join(found.place)) if found.place else "the top level" for found in candidates)
@@ -61,7 +61,7 @@ def _dictionaries(content: object, place: tuple[str, ...]) -> Iterator[_Found]:
 
 
 def _networks(found: _Found) -> Iterator[_Found]:
-    """One dictionary may hold several, each under a prefix."""
+    """The networks in one dictionary, which may have several, each under its own prefix."""
     prefixes = [
         key[: key.rindex(marker.partition(".")[0])]
         for key in found.state
@@ -75,7 +75,7 @@ def _networks(found: _Found) -> Iterator[_Found]:
 
 
 def _rank(found: _Found) -> tuple[bool, list[int]]:
-    """The model before its average, and the usual names before others."""
+    """A sort key that puts a model before its moving average, and the usual names before others."""
     usual = [_PREFERRED.index(key) if key in _PREFERRED else len(_PREFERRED) for key in found.place]
     return any(map(_AVERAGED.search, found.place)), usual
 
@@ -84,8 +84,14 @@ def _without_prefix(state: State, prefix: str) -> State:
     return _with_notes({_WRAPPER_MODULES.sub("", key.removeprefix(prefix)): state[key] for key in state}, state)
 
 
+def notes_on(state: object) -> Mapping[str, Any]:
+    """The notes that PyTorch keeps on a state dict. Scripts that copy one often leave None in their place."""
+    notes = getattr(state, "_metadata", None)
+    return notes if isinstance(notes, Mapping) else {}
+
+
 def _with_notes(tensors: State, source: object) -> State:
-    """PyTorch keeps notes on a state dict in an attribute, which a copy would lose."""
+    """`tensors` with the notes on `source`, which a plain copy would lose."""
     state: Any = OrderedDict(tensors)
-    state._metadata = getattr(source, "_metadata", {})
+    state._metadata = notes_on(source)
     return state

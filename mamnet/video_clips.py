@@ -1,5 +1,6 @@
 """Clips from all over one video file, with as little decoding as its key frames allow."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -17,12 +18,14 @@ from runtime.video.reading.decoding import DECODING_TIMES_ONLY
 from runtime.video.reading.pictures import is_picture_file
 from runtime.video.reading.source import Source
 
+from .disk import file_identity
+
 SEEK_FRAMES = 100  # A seek is worth it if it saves decoding more frames than this.
-_LEAP_SECONDS = 10  # Between two frames of a broadcast, this is a jump of its clock.
+_LEAP_SECONDS = 10  # A longer gap between two frames of a broadcast means that its clock jumped.
 
 
 @dataclass(frozen=True)
-class Index:
+class PacketIndex:
     """`keys` number the frames at which decoding can begin. `starts` are the seconds to seek to for each."""
 
     frames: int
@@ -34,10 +37,18 @@ class Index:
         return max(self.frames // CLIP_FRAMES, 1)
 
 
-def read_index(path: Path) -> Index:
-    """From the packets, without decoding. A header may state no length, or that of a longer audio track."""
+def read_index(path: Path) -> PacketIndex:
+    """Count the packets, without decoding them. A header may state no length, or that of a longer audio track.
+
+    That reads the whole file, so the result is kept for as long as the file stays unchanged.
+    """
+    return _read_index(path, file_identity(path))
+
+
+@functools.cache
+def _read_index(path: Path, identity: tuple[str, int, int]) -> PacketIndex:
     if is_picture_file(path):  # An animation that FFmpeg cannot read, or a photo.
-        return Index(sum(1 for _ in _pictures(path, 0)), [], [])
+        return PacketIndex(sum(1 for _ in _pictures(path, 0)), [], [])
     with open_container(str(path)) as container, reading(str(path)):
         stream = video_stream(container, str(path))
         unit, origin = float(stream.time_base or 0), (container.start_time or 0) / av.time_base
@@ -49,11 +60,11 @@ def read_index(path: Path) -> Index:
     leaps = is_broadcast and any(abs(after - before) > _LEAP_SECONDS for before, after in pairwise(times))
     key_times = [time for time, (_, is_key) in zip(times, packets, strict=False) if is_key]
     if len(times) < len(packets) or leaps or key_times != sorted(set(key_times)):
-        return Index(len(packets), [], [])  # Its times do not say where a frame is.
+        return PacketIndex(len(packets), [], [])  # Its times do not say where a frame is.
     times.sort()
     keys = [bisect_right(times, time) - 1 for time in key_times]
     # A broadcast has no index. A seek lands near its time, and decoding begins at the next key frame.
-    return Index(len(packets), keys, [max(time - 1, 0) if is_broadcast else time for time in key_times])
+    return PacketIndex(len(packets), keys, [max(time - 1, 0) if is_broadcast else time for time in key_times])
 
 
 def decode_clips(path: Path, count: int, size: int) -> Iterator[np.ndarray]:

@@ -47,13 +47,6 @@ def decode(path: Path, flags: int) -> np.ndarray:
     return image
 
 
-def read_image(path: Path) -> np.ndarray:
-    """uint8 sRGB (H, W, 3) as a viewer shows it: upright, through its colour profile, and black where transparent."""
-    from .video.stills.reader import read_still  # Only this needs Pillow.
-
-    return read_still(path)
-
-
 def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
     """Bilinear without antialiasing, as the network was trained and scored."""
     return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)

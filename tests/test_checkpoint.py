@@ -132,6 +132,18 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
         checkpoint.load(tmp_path / "best.pth")
 
 
+def test_the_terms_survive_in_pytorchs_private_notes_and_add_no_key(state, tmp_path):
+    network = checkpoint.from_state(state, "x")
+    network.non_commercial = True
+    checkpoint.save(network, path := tmp_path / "best.pth")
+    assert checkpoint.load(path).non_commercial
+    saved = torch.load(path)
+    assert saved.keys() == state.keys()
+    saved._metadata = None  # As after a script that copies it with getattr(old, "_metadata", None).
+    torch.save(saved, path)
+    assert not checkpoint.load(path).non_commercial
+
+
 def test_a_later_pickle_protocol_is_named(tmp_path):
     torch.save({"weight": torch.zeros(1)}, tmp_path / "new.pth", pickle_protocol=4)
     with pytest.raises(InputError, match="pickle protocol 4"):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.eval_cli import eval_main
-from mamnet.datasets import find_videos, holds_data_set
+from mamnet.datasets import find_videos, is_data_set
 from mamnet.footage import find_sources
 from mamnet.labels import read_label, read_mask
 from runtime import InputError
@@ -75,8 +75,8 @@ def test_trees_that_are_not_parallel_are_refused_and_footage_is_no_data_set(tmp_
         found(tmp_path / "set")
     write_trees(tmp_path / "footage", "day", "night")
     write_image(tmp_path / "unlabelled/JPEGImages/480p/bear/0.png", ball()[0])
-    assert not holds_data_set(tmp_path / "footage")
-    assert not holds_data_set(tmp_path / "unlabelled")
+    assert not is_data_set(tmp_path / "footage")
+    assert not is_data_set(tmp_path / "unlabelled")
 
 
 def numbered(t, with_object=True):

@@ -10,11 +10,6 @@ from .helpers import ROOT
 
 PACKAGES = ["runtime", "mamnet", "calibration", "export", "benchmarks"]
 
-# Imports within a function that still close a circle. Add none.
-TOLERATED = {
-    "runtime.images": {"runtime.video.stills.reader"},
-}
-
 
 def imports_in(node):
     """Also those within functions, but not those that only a type checker sees."""
@@ -45,7 +40,7 @@ def import_graph(root, package):
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_there_is_no_circle_of_imports(package):
-    graph = {name: targets - TOLERATED.get(name, set()) for name, targets in import_graph(ROOT, package).items()}
+    graph = import_graph(ROOT, package)
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 3
 
 

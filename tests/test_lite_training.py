@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from mamnet import checkpoint, pretrained
+from mamnet import checkpoint, pretrained, video_clips
 from mamnet.datasets import Video
 from mamnet.training import loop
 from mamnet.training.cli import main
@@ -18,16 +19,18 @@ from mamnet.training.corpus import load_corpus
 from mamnet.training.lite.cache import FeatureCache
 from mamnet.training.lite.course import LiteCourse
 from mamnet.training.lite.views import View
+from mamnet.training.precision import Fp32ConvOnCpu
 from mamnet.training.ranks import Ranks
-from mamnet.training.recipe import Settings
+from mamnet.training.recipe import TrainingSettings
 from mamnet.training.teacher import Teacher, _share_out
-from runtime import InputError
-from runtime.images import read_image
+from runtime import progress
+from runtime.command import progress_bar
+from runtime.video.stills.reader import read_still
 
-from .helpers import ball, fails, invoke, write_data_set, write_image
+from .helpers import ball, fails, invoke, noise, reference, write_data_set, write_image
 from .videos import balls, write_video
 
-CPU = torch.device("cpu")
+CPU, QUIET = torch.device("cpu"), progress_bar(quiet=True)
 
 
 class Redness(torch.nn.Module):
@@ -62,8 +65,10 @@ def test_a_view_moves_frame_and_label_together_and_shows_what_its_kind_says(kind
 
 
 def test_a_batch_holds_the_tokens_of_its_own_key_frames(data_set, lite_ckpt, tmp_path):
-    settings = Settings(tmp_path, images=(data_set / "video3",), videos=(data_set,), size=64, holdout=0, batch=8)
-    course, corpus = LiteCourse(checkpoint.load(lite_ckpt), settings, Ranks(CPU)), load_corpus(settings)
+    settings = TrainingSettings(
+        tmp_path, images=(data_set / "video3",), videos=(data_set,), size=64, holdout=0, batch=8
+    )
+    course, corpus = LiteCourse(checkpoint.load(lite_ckpt), settings, Ranks(CPU)), load_corpus(settings, QUIET)
 
     def redness(frames):
         """Stands in for the deep encoder: each token is its patch's share of ball."""
@@ -73,7 +78,7 @@ def test_a_batch_holds_the_tokens_of_its_own_key_frames(data_set, lite_ckpt, tmp
         )
 
     course._encode = redness
-    course.prepare(corpus, print)
+    course.prepare(corpus, QUIET)
     for step in range(4):
         batch = course.batches(corpus, course.stages[0], (0,))[step]
         assert (len(batch.frames), batch.unscored) == (8 + 2 + 4, 3)
@@ -87,7 +92,7 @@ def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
 
     def fill(digest):
         cache = FeatureCache(tmp_path, 32, digest)
-        list(cache.fill([view], lambda frames: calls.append(1) or torch.full((1, 5, 1152), 1.5)))
+        cache.fill([view], lambda frames: calls.append(1) or torch.full((1, 5, 1152), 1.5), QUIET)
         assert (FeatureCache.decode(cache.read(view)) == 1.5).all()
         return len(calls)
 
@@ -101,14 +106,60 @@ def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
 
 def test_a_teacher_labels_each_shot_once(footage, tmp_path):
     write_video(footage / "cut.mp4", balls(2) + [255 - frame for frame in balls(2, seed=1)])
-    teacher = Teacher(Redness(), Settings(footage / "out", videos=(footage,), size=64), CPU)
-    clips = teacher.label_footage(0, print)
+    teacher = Teacher(Redness(), TrainingSettings(footage / "out", videos=(footage,), size=64), CPU)
+    clips = teacher.label_footage(0, QUIET)
     assert [len(clip.frames) for clip in clips] == [4] * 8 + [2]
-    frame, label = (read_image(files[1]).astype(int) for files in (clips[3].frames, clips[3].labels))
+    frame, label = (read_still(files[1]).astype(int) for files in (clips[3].frames, clips[3].labels))
     assert 0.05 < (label > 0).mean() < 0.15
     assert ((frame[..., 0] - frame[..., 1] > 60) != (label[..., 0] > 0)).mean() < 0.01
-    assert teacher.label_footage(0, print) == clips
+    assert teacher.label_footage(0, QUIET) == clips
     assert teacher.network.calls == 9
+
+
+def test_a_teacher_reads_each_videos_packets_once_unless_it_changes(footage, monkeypatch):
+    opened, open_container = [], video_clips.open_container
+    monkeypatch.setattr(video_clips, "open_container", lambda name: opened.append(name) or open_container(name))
+    teacher = Teacher(Redness(), TrainingSettings(footage / "out", videos=(footage,), size=64), CPU)
+    assert (len(teacher.label_footage(0, QUIET)), len(opened)) == (8, 4)
+    write_video(footage / "0.mp4", balls(12))
+    assert (len(teacher.label_footage(0, QUIET)), len(opened)) == (9, 5)
+
+
+def test_a_teacher_covers_a_video_whatever_labels_it_has(tmp_path):
+    write_data_set(tmp_path / "set", videos=1, frames=12)
+    for label in sorted((tmp_path / "set/video0/GT_object_level").iterdir())[1:]:
+        label.unlink()
+    teacher = Teacher(Redness(), TrainingSettings(tmp_path / "out", videos=(tmp_path / "set",), size=64), CPU)
+    assert len(teacher.label_footage(0, QUIET)) == 3
+
+
+def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "SHORTEST_PAUSE", 0.01)
+    lines = []
+
+    def wait_for_a_line(*_):
+        for _ in range(1000):
+            lines.extend(capsys.readouterr().err.splitlines())
+            if "Labelling the footage: 0/32" in lines:
+                return
+            time.sleep(0.01)
+        pytest.fail(f"The log has only {lines}")
+
+    (network := Redness()).register_forward_pre_hook(wait_for_a_line)
+    with progress_bar() as bar:
+        Teacher(network, TrainingSettings(footage / "out", videos=(footage,), size=64), CPU).label_footage(0, bar)
+    assert network.calls == 8
+
+
+@torch.no_grad()
+def test_training_changes_neither_lites_keys_nor_its_maps(lite_ckpt, tmp_path):
+    network, clips = checkpoint.load(lite_ckpt), noise(1, 2, 64, 64)
+    LiteCourse(network, TrainingSettings(tmp_path, videos=(tmp_path,), size=64), Ranks(CPU))
+    assert list(network.state_dict()) == list(torch.load(lite_ckpt))
+    np.testing.assert_array_equal(network(torch.from_numpy(clips)), reference(lite_ckpt, clips))
+    exempt = next(module for module in network.modules() if isinstance(module, Fp32ConvOnCpu))
+    with torch.autocast("cpu"):
+        assert exempt(torch.ones(1, len(exempt.weight), 8, 8, dtype=torch.bfloat16)).dtype == torch.float32
 
 
 def test_clips_are_shared_out_evenly_among_long_and_short_videos():
@@ -136,7 +187,7 @@ def test_a_student_learns_from_unlabelled_footage_and_takes_on_its_teachers_term
 
 def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypatch):
     write_data_set(tmp_path / "set", videos=2, frames=4)
-    whole = Settings(tmp_path / "whole", videos=(tmp_path / "set",), ckpt=lite_ckpt, size=64, epochs=1, batch=2)
+    whole = TrainingSettings(tmp_path / "whole", videos=(tmp_path / "set",), ckpt=lite_ckpt, size=64, epochs=1, batch=2)
     whole = replace(whole, cache=tmp_path / "cache")
     expected, lines = checkpoint.digest(checkpoint.read_state(loop.train(whole))), []
 
@@ -156,31 +207,9 @@ def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypa
 @pytest.mark.parametrize(("videos", "kept", "held"), [(4, 24, 8), (2, 8, 8), (1, 7, 1)])
 def test_any_fine_tuning_holds_something_out(tmp_path, videos, kept, held):
     write_data_set(tmp_path, videos=videos)
-    corpus = load_corpus(Settings(tmp_path, videos=(tmp_path,), ckpt=tmp_path))
+    corpus = load_corpus(TrainingSettings(tmp_path, videos=(tmp_path,), ckpt=tmp_path), QUIET)
     sides = [{frame for video in side for frame in video.frames} for side in (corpus.videos, corpus.held_out)]
     assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (kept, held, set())
-
-
-def test_a_run_of_the_first_release_resumes_on_its_own_data_and_gains_its_terms(
-    data_set, small_ckpt, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(pretrained, "load_network", lambda *_: checkpoint.load(small_ckpt))
-    settings = Settings(tmp_path, videos=(data_set,), ckpt=pretrained.STARTER, stage=2, size=64, epochs=0.1, batch=1)
-
-    def die(step):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        loop.train(settings, die)
-    state = torch.load(tmp_path / "state.pt")
-    state["position"] = dict(list(state["position"].items())[:6])
-    state["settings"] = dict(list(state["settings"].items())[:14])
-    torch.save(state | {"format": 1, "model_state_dict": dict(state["model_state_dict"])}, tmp_path / "state.pt")
-    with pytest.raises(InputError, match="--network None, not lite"):
-        loop.train(replace(settings, network="lite"))
-    lines = []
-    assert checkpoint.load(loop.train(settings, say=lines.append)).non_commercial
-    assert re.search("4 videos .* Held out: 0 images", lines[0])
 
 
 def test_bad_input_is_refused_before_any_work(footage, lite_ckpt, small_ckpt, tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from runtime import Engine
-from runtime.images import read_image, resize
+from runtime.images import resize
+from runtime.video.stills.reader import read_still
 
 from .helpers import SHARED, needs_shared, reference
 
@@ -20,7 +21,7 @@ def worst_error(folder, ckpt, videos):
     with Engine(folder / "model.onnx", "cpu") as engine:
         size = engine.spec.size
         for video in videos:
-            frames = [read_image(path) for path in sorted((video / "Imgs").iterdir())[:4]]
+            frames = [read_still(path) for path in sorted((video / "Imgs").iterdir())[:4]]
             expected = reference(ckpt, np.stack([resize(frame, size, size) for frame in frames])[None])[0]
             for saliency, small in zip(engine.stream(frames), expected, strict=True):
                 errors.append(np.abs(saliency - resize(small, 480, 854)).mean())

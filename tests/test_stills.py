@@ -13,9 +13,10 @@ from PIL import ExifTags, Image, ImageOps
 
 from mamnet.video_clips import decode_clips
 from runtime import InputError
-from runtime.images import list_images, read_image
+from runtime.images import list_images
 from runtime.video.picture import RGB, convert
 from runtime.video.reading.source import Source
+from runtime.video.stills.reader import read_still
 
 from .helpers import ball, noise, python, write_image
 from .pictures import RED_IS_GREEN, SRGB, encode, tiled_heic
@@ -26,7 +27,7 @@ PHOTO, GREY = Image.fromarray(FRAME), FRAME[..., 1]
 
 
 def assert_reads(path, expected, within=0.0):
-    pixels = read_image(path)
+    pixels = read_still(path)
     assert (pixels.shape, pixels.dtype) == (expected.shape, np.uint8)
     assert np.abs(pixels.astype(int) - expected).mean() <= within
     with Source(str(path)) as source:
@@ -173,7 +174,7 @@ def test_half_a_picture_is_refused(tmp_path, suffix):
         PHOTO.save(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     with pytest.raises(InputError, match=r"truncated|not a readable"):
-        read_image(path)
+        read_still(path)
 
 
 def test_a_raw_file_is_not_taken_for_its_thumbnail(tmp_path):
@@ -187,7 +188,7 @@ def test_a_wide_webp_is_refused_before_pillow_opens_it(tmp_path, monkeypatch, op
     Image.new("RGB", (8193, 3)).save(tmp_path / "a.webp", **options)
     monkeypatch.delattr(Image, "open")
     with pytest.raises(InputError, match="is 8193x3, past the limit"):
-        read_image(tmp_path / "a.webp")
+        read_still(tmp_path / "a.webp")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
@@ -206,12 +207,13 @@ def test_giant_pictures_are_refused_from_their_headers_and_ordinary_ones_need_no
     code = """
 import pathlib, resource, runtime.images
 assert "PIL" not in sys.modules
-runtime.images.read_image(pathlib.Path(sys.argv.pop()))
+from runtime.video.stills.reader import read_still
+read_still(pathlib.Path(sys.argv.pop()))
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**27,) * 2)
 for name in sys.argv[1:]:
     try:
-        runtime.images.read_image(pathlib.Path(name))
+        read_still(pathlib.Path(name))
     except runtime.InputError as error:
         print(error)"""
     result = python(code, *list_images(tmp_path), without=["av"])

@@ -15,12 +15,15 @@ from mamnet.training import loop
 from mamnet.training.cli import main
 from mamnet.training.corpus import load_corpus
 from mamnet.training.optimiser import make_optimisers, rate_factor
-from mamnet.training.paper.batches import Batches, collate
-from mamnet.training.paper.objective import Objective
-from mamnet.training.recipe import RECIPES, Settings
+from mamnet.training.paper.batches import PaperBatches, collate
+from mamnet.training.paper.objective import PaperObjective
+from mamnet.training.recipe import RECIPES, TrainingSettings
 from runtime import InputError
+from runtime.command import progress_bar
 
 from .helpers import BIN, ball, fails, invoke, noise, reference, write_image
+
+QUIET = progress_bar(quiet=True)
 
 
 def test_losses_match_independently_worked_values():
@@ -45,7 +48,7 @@ def test_losses_match_independently_worked_values():
 
 
 def test_the_defaults_are_the_papers(small_ckpt, tmp_path):
-    settings, paper = Settings(tmp_path, videos=(tmp_path,)), RECIPES["paper"]
+    settings, paper = TrainingSettings(tmp_path, videos=(tmp_path,)), RECIPES["paper"]
     assert [(s.frames, s.batch, s.epochs) for s in settings.stages()] == [(1, 18, 16), (4, 4, 12)]
     (adam,) = make_optimisers(checkpoint.load(small_ckpt), paper, paper.lr)
     assert [group["lr"] for group in adam.param_groups] == pytest.approx([1e-5, 1e-4])
@@ -57,7 +60,7 @@ def test_the_defaults_are_the_papers(small_ckpt, tmp_path):
 def test_training_runs_the_reference_network(small_ckpt, frozen):
     clips = [noise(length, 64, 64, seed=length) for length in (4, 1, 3)]
     batch = collate([(clip, clip[..., 0], [True] * len(clip)) for clip in clips])
-    maps = Objective(checkpoint.load(small_ckpt), 64, 1, frozen).eval().predict(batch)
+    maps = PaperObjective(checkpoint.load(small_ckpt), 64, 1, frozen).eval().predict(batch)
     np.testing.assert_allclose(
         maps, np.concatenate([reference(small_ckpt, clip[None])[0] for clip in clips]), atol=1e-4
     )
@@ -66,8 +69,8 @@ def test_training_runs_the_reference_network(small_ckpt, frozen):
 
 @pytest.mark.parametrize("strong", [False, True])
 def test_augmentation_moves_frames_and_labels_together(data_set, tmp_path, strong):
-    settings = Settings(tmp_path, videos=(data_set,))
-    batches = Batches(load_corpus(settings), settings.stages()[1], 64, strong, (0,), 0, 1)
+    settings = TrainingSettings(tmp_path, videos=(data_set,))
+    batches = PaperBatches(load_corpus(settings, QUIET), settings.stages()[1], 64, strong, (0,), 0, 1)
     sides, directions = set(), set()
     for step in range(5):
         batch = batches[step]
@@ -92,7 +95,7 @@ def imagenet(tmp_path_factory):
     [{"lr": 1e-3, "epochs": 0.5, "batch": 2}, {"recipe": "quick", "freeze_backbone": True, "epochs": 0.5, "batch": 2}],
 )
 def test_a_run_lowers_the_loss_and_resumes_to_the_same_state(data_set, imagenet, tmp_path, monkeypatch, options):
-    whole = Settings(
+    whole = TrainingSettings(
         tmp_path / "whole",
         videos=(data_set,),
         backbone="resnet18",
@@ -192,9 +195,17 @@ def test_sparse_and_empty_labels_are_counted(data_set, tmp_path):
     root = shutil.copytree(data_set, tmp_path / "set")
     (root / "video0/GT_object_level/00001.png").unlink()
     write_image(root / "video1/GT_object_level/00001.png", ball()[1] * 0)
-    summary = load_corpus(Settings(tmp_path, videos=(root,))).summary()
+    summary = load_corpus(TrainingSettings(tmp_path, videos=(root,)), QUIET).summary()
     assert "1 without a label" in summary
     assert "1 empty masks" in summary
+
+
+@pytest.mark.parametrize(
+    "options", [["--seed", -1], ["--epochs", "inf"], ["--lr", "nan"], ["--holdout", 1], ["--stage", 2]]
+)
+def test_a_bad_option_is_bad_usage(tmp_path, options):
+    result = invoke(main, "--images", tmp_path, "--out", tmp_path / "out", *options)
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1), result.output
 
 
 def test_a_new_run_never_replaces_a_checkpoint(data_set, tmp_path):

@@ -15,16 +15,17 @@ import numpy as np
 
 from mamnet.datasets import Video, find_videos
 from runtime import Engine
-from runtime.images import decode, read_image
+from runtime.images import decode
 from runtime.video.job import process
 from runtime.video.settings import Settings
+from runtime.video.stills.reader import read_still
 
 
 def follow(video: Video, crops: Path) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's offset. For each frame with an object, its pixels in the window and in the best window."""
     offsets, held = [], []
     for frame, label in zip(video.frames, video.labels, strict=True):
-        whole, crop = (np.ascontiguousarray(read_image(path)[..., 1]) for path in (frame, crops / f"{frame.stem}.png"))
+        whole, crop = (np.ascontiguousarray(read_still(path)[..., 1]) for path in (frame, crops / f"{frame.stem}.png"))
         offsets.append(int(cv2.matchTemplate(whole, crop, cv2.TM_SQDIFF).argmin()))
         if label and (mask := decode(label, cv2.IMREAD_GRAYSCALE) > 0).any():
             axis = int(crop.shape[1] < whole.shape[1])

@@ -32,7 +32,8 @@ from runtime.backends.pytorch.fusion import fuse_convolutions
 from runtime.backends.tensorrt.libraries import installed
 from runtime.clips import CLIP_FRAMES
 from runtime.files import write_json
-from runtime.images import read_image, resize
+from runtime.images import resize
+from runtime.video.stills.reader import read_still
 
 from .gpu_subjects import SUBJECTS
 
@@ -144,7 +145,7 @@ def real_clips(folder: Path, size: int) -> np.ndarray:
     clips = [paths[:CLIP_FRAMES] for paths in videos.values() if len(paths) >= CLIP_FRAMES][:MOST_REAL_CLIPS]
     if not clips:
         raise InputError(f"No folder in {folder} holds {CLIP_FRAMES} JPEG or PNG frames. Give another as --frames.")
-    return np.array([[resize(read_image(path), size, size) for path in clip] for clip in clips])
+    return np.array([[resize(read_still(path), size, size) for path in clip] for clip in clips])
 
 
 def frames(run: Run) -> None:

@@ -19,10 +19,11 @@ import numpy as np
 from benchmarks.contenders import seconds
 from runtime import Engine
 from runtime.backends.cpu import CpuRunner
-from runtime.images import list_images, read_image, resize
+from runtime.images import list_images, resize
 from runtime.spec import Spec
 from runtime.video.job import process
 from runtime.video.settings import Settings
+from runtime.video.stills.reader import read_still
 from runtime.video.writing.codecs import X264
 
 
@@ -111,7 +112,7 @@ if __name__ == "__main__":
     parser.add_argument("--frames", type=Path, required=True)
     parser.add_argument("--rival", type=Path)
     args = parser.parse_args()
-    pictures = [read_image(path) for path in list_images(args.frames)]
+    pictures = [read_still(path) for path in list_images(args.frames)]
     with tempfile.TemporaryDirectory() as temporary:
         if args.rival:
             compare_refinement(args.engine, args.rival, pictures, Path(temporary))

@@ -12,7 +12,7 @@ STRIDE = 16  # Pixels of a frame for each token of the deep encoder.
 
 
 class DeepEncoder(nn.Module):
-    """DINOv2 ViT-S, which knows what the things in a picture are. It is never trained."""
+    """DINOv2 ViT-S, which knows what the things in a frame are. It is never trained."""
 
     MODEL = "vit_small_patch14_dinov2"
     PATCH = 14

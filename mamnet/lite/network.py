@@ -148,7 +148,7 @@ def to_pixels(logits: Tensor) -> Tensor:
 
 
 class Lite(Network):
-    """The reference form."""
+    """The reference network, which training changes and every engine is checked against."""
 
     name = "lite"
     backbone = "dinov2-small"

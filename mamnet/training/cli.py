@@ -1,6 +1,7 @@
 """`mam-train`."""
 
-from contextlib import ExitStack
+import os
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,9 +10,7 @@ from typer import Option
 from runtime.command import command, progress_bar, say
 from runtime.errors import require
 
-from .recipe import Settings
-
-LINES_PER_RUN = 50
+from .recipe import Backbone, TrainingSettings
 
 
 @command
@@ -29,9 +28,7 @@ def main(
         Path | None, Option(help="A shipped teacher's encoder, in place of the download.")
     ] = None,
     recipe: Annotated[Literal["paper", "quick"], Option(help="quick suits a frozen backbone on a CPU.")] = "paper",
-    backbone: Annotated[
-        Literal["resnet18", "resnet34", "resnet50", "resnet101"] | None, Option(help="[default: resnet101]")
-    ] = None,
+    backbone: Annotated[Backbone | None, Option(help="[default: resnet101]")] = None,
     backbone_file: Annotated[Path | None, Option(help="The ResNet or lite's DINOv2, in place of the download.")] = None,
     shallow_file: Annotated[Path | None, Option(help="A new lite's MobileNet, in place of the download.")] = None,
     ckpt: Annotated[Path | None, Option(help="Fine-tune this checkpoint, `lite` or `starter`.")] = None,
@@ -47,42 +44,19 @@ def main(
     seed: int = 0,
 ) -> None:
     """Train a network. Run the same command again to resume, or under torchrun for several GPUs."""
-    settings = Settings(
+    settings = TrainingSettings(
         out=out, images=tuple(images or ()), videos=tuple(videos or ()), recipe=recipe, backbone=backbone,
         backbone_file=backbone_file, ckpt=ckpt, freeze_backbone=freeze_backbone, stage=stage, size=size,
         epochs=epochs, batch=batch, lr=lr, minutes=minutes, holdout=holdout, seed=seed, network=network,
         teacher=teacher, teacher_backbone_file=teacher_backbone_file, shallow_file=shallow_file, cache=cache,
     )  # fmt: skip
-    require("py_sod_metrics")
-    from torch.utils.tensorboard import SummaryWriter
+    require("py_sod_metrics")  # Without it, the run would fail only at the end of its first epoch.
+    from .loop import train
+    from .step_log import StepLog
 
-    from .loop import Step, train
-
-    with ExitStack() as stack:
-        bar = stack.enter_context(progress_bar())
-        task = bar.add_task("Starting", total=1000, unit="‰/s")
-        writer: SummaryWriter | None = None
-        losses: list[float] = []
-        lines = 0
-
-        def report(step: Step) -> None:
-            nonlocal writer, lines
-            count = step.position.total_steps
-            writer = writer or stack.enter_context(SummaryWriter(str(out / "log"), purge_step=count))
-            figures = step.score.figures() if step.score else {}
-            for name, value in {"loss": step.loss, "lr": step.lr, **figures}.items():
-                writer.add_scalar(name, value, count)
-            losses.append(step.loss)
-            status = f"stage {step.position.stage + 1}, step {count}, loss {sum(losses) / len(losses):.3f}"
-            bar.update(task, completed=int(1000 * step.progress), description=status)
-            if figures or int(step.progress * LINES_PER_RUN) > lines:
-                scores = "".join(f", held-out {name} {value:.4f}" for name, value in figures.items())
-                say(f"{step.progress:4.0%} {status}, {step.position.total_frames} frames{scores}")
-                lines = int(step.progress * LINES_PER_RUN)
-                losses.clear()
-
-        best = train(settings, report, say)
-    if writer or best.exists():
+    with progress_bar() as bar, closing(StepLog(out / "log", bar)) as log:
+        best = train(settings, log.add, say, bar)
+    if best.exists() and int(os.environ.get("RANK", 0)) == 0:  # torchrun numbers its processes in RANK.
         say(f"Done: {best}")
 
 

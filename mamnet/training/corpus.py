@@ -7,19 +7,20 @@ from typing import NamedTuple, TypeVar
 
 import cv2
 import numpy as np
+from rich.progress import Progress
 
 from runtime.errors import InputError
-from runtime.images import read_image
+from runtime.video.stills.reader import read_still
 
 from ..datasets import Video, find_videos
 from ..labels import read_mask
-from .recipe import Settings
+from .recipe import TrainingSettings
 
 MOST_HELD_OUT = 200
 
 Item = TypeVar("Item")
-Window = tuple[Video, list[int]]
-Box = tuple[float, float, float, float]  # Left, top, right and bottom, as shares of the picture.
+Window = tuple[Video, list[int]]  # A video, and the numbers of some consecutive frames of it.
+Box = tuple[float, float, float, float]  # Left, top, right and bottom, as shares of the frame.
 
 
 class Extent(NamedTuple):
@@ -34,7 +35,7 @@ class Corpus:
     stills: list[Video]
     videos: list[Video]
     held_out: list[Video]
-    extent: dict[Path, Extent]  # Of each label's objects.
+    extent: dict[Path, Extent]  # For each label file, where its objects are.
 
     def summary(self) -> str:
         frames = sum(len(video.frames) for video in self.videos)
@@ -51,21 +52,22 @@ class Corpus:
         )
 
 
-def load_corpus(settings: Settings, taught: list[Video] | None = None, round_down: bool = False) -> Corpus:
+def load_corpus(
+    settings: TrainingSettings, bar: Progress, taught: list[Video] | None = None, round_down: bool = False
+) -> Corpus:
     """`taught` are the clips that a teacher labelled. They stand in for `settings.videos`.
 
     A fine-tuning holds something out however small its data is, unless `round_down`.
     """
     stills = [still for root in settings.images for video in find_videos(root, "train") for still in as_stills(video)]
-    videos = taught or [video for root in settings.videos for video in find_videos(root, "train")]
+    videos = [video for root in settings.videos for video in find_videos(root, "train")] if taught is None else taught
     if any(video.still for video in videos):
         raise InputError("A folder given as --videos is a flat image set. Give it as --images.")
-    with ThreadPoolExecutor() as pool:
-        extent = {label: value for found in pool.map(_inspect, stills + videos) for label, value in found.items()}
+    extent = _inspect_all(stills + videos, bar)
     if not any(value.area for value in extent.values()):
         raise InputError(
             "The teacher finds nothing salient in this footage, so there is nothing to learn. Give other --videos."
-            if taught
+            if taught is not None
             else "Every mask is empty, so there is nothing to learn. Objects must be bright on black."
         )
     least = int(settings.fine_tunes and settings.holdout > 0 and not round_down)
@@ -74,7 +76,7 @@ def load_corpus(settings: Settings, taught: list[Video] | None = None, round_dow
 
 
 def _hold_out(
-    stills: list[Video], videos: list[Video], settings: Settings, least: int, with_objects: set[str]
+    stills: list[Video], videos: list[Video], settings: TrainingSettings, least: int, with_objects: set[str]
 ) -> tuple[list[Video], list[Video], list[Video]]:
     """The stills and the videos to train on, and what is held out: `least` videos or stills, or more."""
 
@@ -82,7 +84,7 @@ def _hold_out(
         count = min(max(int(len(items) * settings.holdout), least), MOST_HELD_OUT)
         return [items[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(items))[:count])]
 
-    # Whole videos are held out, because neighbouring frames are nearly the same picture.
+    # Whole videos are held out, because neighbouring frames look nearly the same.
     names = list(dict.fromkeys(video.name for video in videos))
     if least and len(with_objects) > 1:  # A video without objects would say little about the result.
         names = [name for name in names if name in with_objects]
@@ -100,7 +102,7 @@ def _hold_out(
 
 
 def _cut_off_end(parts: list[Video], share: float) -> tuple[list[Video], list[Video]]:
-    """The start and the end of the only video there is. A teacher gives it in parts."""
+    """Split the only video into a start to train on and an end to hold out. From a teacher, it comes in `parts`."""
     if len(parts) > 1:
         cut = len(parts) - max(int(len(parts) * share), 1)
         return parts[:cut], parts[cut:]
@@ -120,28 +122,36 @@ def windows(video: Video, frames: int) -> list[Window]:
 
 
 def read_window(video: Video, run: list[int]) -> tuple[list[np.ndarray], list[np.ndarray], list[bool]]:
+    """The frames, their masks, and whether each has a label. One that has none gets an empty mask."""
     labels = [video.labels[index] for index in run]
     masks = [read_mask(label) if label else np.zeros((1, 1), np.uint8) for label in labels]
-    return [read_image(video.frames[index]) for index in run], masks, [label is not None for label in labels]
+    return [read_still(video.frames[index]) for index in run], masks, [label is not None for label in labels]
 
 
 def as_stills(video: Video) -> list[Video]:
     return [Video(video.name, (video.frames[index],), (video.labels[index],), still=True) for index in video.labelled]
 
 
-def _inspect(video: Video) -> dict[Path, Extent]:
-    extent = {}
-    for frame, label in zip(video.frames, video.labels, strict=True):
-        height, width = read_image(frame).shape[:2]
-        if label:
-            mask = read_mask(label)
-            if abs(mask.shape[1] / mask.shape[0] * height / width - 1) > 0.05:
-                raise InputError(
-                    f"{label} is {mask.shape[1]}x{mask.shape[0]} but its frame is {width}x{height}. "
-                    "Save the mask in the frame's shape."
-                )
-            extent[label] = _extent_of(mask)
-    return extent
+def _inspect_all(videos: list[Video], bar: Progress) -> dict[Path, Extent]:
+    """Read every frame and label, and return the extent of each label's objects."""
+    frames = [frame for video in videos for frame in video.frames]
+    labels = [label for video in videos for label in video.labels]
+    with ThreadPoolExecutor() as pool:
+        extents = list(bar.track(pool.map(_inspect, frames, labels), len(frames), description="Reading the data"))
+    return {label: extent for label, extent in zip(labels, extents, strict=True) if label and extent}
+
+
+def _inspect(frame: Path, label: Path | None) -> Extent | None:
+    height, width = read_still(frame).shape[:2]
+    if label is None:
+        return None
+    mask = read_mask(label)
+    if abs(mask.shape[1] / mask.shape[0] * height / width - 1) > 0.05:
+        raise InputError(
+            f"{label} is {mask.shape[1]}x{mask.shape[0]} but its frame is {width}x{height}. "
+            "Save the mask in the frame's shape."
+        )
+    return _extent_of(mask)
 
 
 def _extent_of(mask: np.ndarray) -> Extent:

@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
+from rich.progress import Progress
 from torch import nn
 from torch.utils.data import DataLoader
 
+from runtime.command import progress_bar
 from runtime.errors import AccuracyError
 
 from .. import checkpoint
@@ -17,17 +19,17 @@ from .corpus import load_corpus
 from .lite.batches import LiteBatch
 from .lite.objective import LiteObjective
 from .optimiser import make_optimisers, rate_factor
-from .paper.batches import Batch
-from .paper.objective import Objective
+from .paper.batches import PaperBatch
+from .paper.objective import PaperObjective
 from .ranks import Ranks, join_ranks, share_batch_norm
-from .recipe import Settings, Stage
+from .recipe import Stage, TrainingSettings
 from .start import course_for, inherits_terms, initial_network, load_teacher
-from .state import Position, read_state, save_state
+from .state import Position, read_run, save_run
 from .teacher import Teacher
 from .validation import validate
 
 SAVE_SECONDS = 60.0
-LEAST_TRAINING_SHARE = 0.25  # Of a time budget, however long labelling and caching took.
+LEAST_TRAINING_SHARE = 0.25  # Training gets at least this part of --minutes, however long the preparation took.
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,19 @@ class Step:
 
 
 def train(
-    settings: Settings, on_step: Callable[[Step], None] = lambda step: None, say: Callable[[str], None] = print
+    settings: TrainingSettings,
+    on_step: Callable[[Step], None] = lambda step: None,
+    say: Callable[[str], None] = print,
+    bar: Progress | None = None,
 ) -> Path:
-    """Train, or resume the run in `settings.out`, and return the path of `best.pth`. Only the leading rank reports."""
+    """Train, or resume the run in `settings.out`, and return the path of `best.pth`. Only the leading rank reports.
+
+    `bar` shows the reading, labelling and caching that come before the first step.
+    """
     with join_ranks() as ranks:
-        run = _Run(settings, ranks, on_step, say) if ranks.leads else _Run(settings, ranks, _ignore, _ignore)
+        if not ranks.leads:
+            on_step, say, bar = _ignore, _ignore, None
+        run = _Run(settings, ranks, on_step, say, bar or progress_bar(quiet=True))
         while run.position.stage < len(run.stages):
             run.train_stage()
         run.compare_scores()
@@ -58,18 +68,25 @@ def _ignore(_: object) -> None:
 
 
 class _Run:
+    """Making one prepares the data, the network and the optimisers, from `state.pt` if there is one."""
+
     def __init__(
-        self, settings: Settings, ranks: Ranks, on_step: Callable[[Step], None], say: Callable[[str], None]
+        self,
+        settings: TrainingSettings,
+        ranks: Ranks,
+        on_step: Callable[[Step], None],
+        say: Callable[[str], None],
+        bar: Progress,
     ) -> None:
         self.settings, self.ranks, self.on_step, self.say = settings, ranks, on_step, say
         started = time.monotonic()
-        state = ranks.agree(read_state(settings) if ranks.leads else None)
+        state = ranks.agree(read_run(settings) if ranks.leads else None)
         fresh = Position(first_minutes=settings.minutes, rounds_holdout_down=not settings.fine_tunes)
         self.position = position = Position(**state["position"]) if state else fresh
         first = replace(settings, minutes=position.first_minutes)  # A resumed run keeps the data that it began with.
         teacher = load_teacher(settings)
         # Bad data is refused before anything is downloaded.
-        corpus = None if teacher else load_corpus(settings, None, position.rounds_holdout_down)
+        corpus = None if teacher else load_corpus(settings, bar, round_down=position.rounds_holdout_down)
         weights = state and state["model_state_dict"]
         network = checkpoint.from_state(weights, "state.pt") if weights else initial_network(settings)
         network.non_commercial |= inherits_terms(settings, teacher)
@@ -81,12 +98,12 @@ class _Run:
 
         with ranks.leader_first():  # Ranks that share its disk then find the cache filled.
             if teacher:
-                taught = Teacher(teacher, first, ranks.device).label_footage(course.cache_bytes_per_frame, say)
-                corpus = load_corpus(settings, taught)
+                taught = Teacher(teacher, first, ranks.device).label_footage(course.cache_bytes_per_frame, bar)
+                corpus = load_corpus(settings, bar, taught)
             assert corpus
             self.corpus = corpus
             say(self.corpus.summary())
-            course.prepare(self.corpus, say)
+            course.prepare(self.corpus, bar)
 
         self.optimisers = make_optimisers(self.network, self.recipe, course.lr)
         self.scaler = torch.amp.GradScaler(enabled=ranks.device.type == "cuda")
@@ -99,7 +116,7 @@ class _Run:
         else:
             if settings.fine_tunes and self.corpus.held_out and ranks.leads:
                 self.position.before = self.score(course.objective(self.stages[-1]), self.stages[-1]).figures()
-                say(f"Before: {self.describe(self.position.before)}.")
+                say(f"Before: {self.in_words(self.position.before)}.")
             self.position.preparing = ranks.agree(time.monotonic() - started)
         self.save()
 
@@ -118,7 +135,7 @@ class _Run:
         budget = stage.share * max(budget - position.preparing, LEAST_TRAINING_SHARE * budget)
 
         def progress() -> float:
-            """Through the stage, by steps or by its share of the time, whichever is further."""
+            """How far the stage is, from 0 to 1: by its steps or by its share of the time, whichever is further."""
             by_time = position.seconds / budget if budget else 0
             return min(max(position.step / len(batches), by_time), 1)
 
@@ -144,7 +161,7 @@ class _Run:
         self.position = replace(position, stage=position.stage + 1, step=0, seconds=0.0, best=-1.0)
         self.save()
 
-    def update(self, model: nn.Module, batch: Batch | LiteBatch, rate: float) -> float:
+    def update(self, model: nn.Module, batch: PaperBatch | LiteBatch, rate: float) -> float:
         loss = model(batch.to(self.ranks.device))
         if not loss.isfinite():
             raise AccuracyError(
@@ -159,13 +176,13 @@ class _Run:
         self.scaler.update()
         return loss.item()
 
-    def score(self, objective: Objective | LiteObjective, stage: Stage) -> Score:
+    def score(self, objective: PaperObjective | LiteObjective, stage: Stage) -> Score:
         objective.to(self.ranks.device).eval()
         score = validate(objective.predict_clip, self.corpus.held_out, self.settings.size_of(stage), self.ranks.device)
         objective.train()
         return score
 
-    def describe(self, figures: dict[str, float]) -> str:
+    def in_words(self, figures: dict[str, float]) -> str:
         what = "agreement with the teacher on held-out footage" if self.settings.teacher else "held-out scores"
         return f"{what} S {figures['s_measure']:.4f}, MAE {figures['mae']:.4f}, max F {figures['max_f']:.4f}"
 
@@ -173,12 +190,12 @@ class _Run:
         """End a fine-tuning with its scores before, and those of `best.pth`."""
         before, after = self.position.before, self.position.after
         if before and after:
-            self.say(f"Before: {self.describe(before)}.")
-            self.say(f"After:  {self.describe(after)}.")
+            self.say(f"Before: {self.in_words(before)}.")
+            self.say(f"After:  {self.in_words(after)}.")
             if self.settings.ckpt and after["s_measure"] < before["s_measure"]:
                 self.say("Training lowered the S-measure. Keep the earlier weights, or try more data or a lower --lr.")
 
-    def keep_if_best(self, objective: Objective | LiteObjective, stage: Stage) -> Score | None:
+    def keep_if_best(self, objective: PaperObjective | LiteObjective, stage: Stage) -> Score | None:
         """Write `best.pth` at the stage's best held-out S-measure, or always if nothing is held out."""
         score = self.score(objective, stage) if self.corpus.held_out else None
         if stage.stride == 1 and (score is None or score.s_measure >= self.position.best):
@@ -196,4 +213,4 @@ class _Run:
                 "scaler": self.scaler.state_dict(),
                 "position": asdict(self.position),
             }
-            save_state(self.settings, content)
+            save_run(self.settings, content)

@@ -9,7 +9,7 @@ from ..base import Network
 from .recipe import Recipe
 
 HALVING_EPOCHS = 8
-WARM_UP = 0.015
+WARM_UP = 0.015  # In a quick recipe, the rate rises during this part of the run.
 MOST_ADAM_ROWS = 4  # A matrix this flat is an output layer, which Muon does not suit.
 
 

@@ -1,7 +1,10 @@
 """Mixed precision, where it is faster."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
@@ -11,12 +14,14 @@ def mixed_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, enabled=fast)
 
 
-def keep_in_fp32_on_a_cpu(module: nn.Module) -> None:
-    """Exempt one module from `mixed_precision`."""
-    forward = module.forward
+class Fp32ConvOnCpu(nn.Module):
+    """Takes a convolution's place and its weights, and is exempt from `mixed_precision` on a CPU."""
 
-    def in_fp32(x: Tensor) -> Tensor:
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = conv.weight, conv.bias
+        self.geometry: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
+
+    def forward(self, x: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
-            return forward(x.float())
-
-    module.forward = in_fp32  # type: ignore[method-assign]
+            return F.conv2d(x.float(), self.weight, self.bias, *self.geometry)

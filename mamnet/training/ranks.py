@@ -14,7 +14,7 @@ from runtime.errors import require
 
 Value = TypeVar("Value")
 
-WAIT = timedelta(hours=6)  # For the leader, which may be filling a large cache.
+WAIT = timedelta(hours=6)  # How long the other ranks wait for the leader, which may be filling a large cache.
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Ranks:
 
 
 def share_batch_norm(network: nn.Module) -> None:
-    """Take its statistics over all GPUs. PyTorch's own conversion would drop the activations in timm's layers."""
+    """Make BatchNorm span all GPUs. PyTorch's own conversion would drop the activations in timm's layers."""
     require("timm.layers").convert_sync_batchnorm(network)
 
 

@@ -1,10 +1,14 @@
 """What a training run does: its settings, and the stages of each recipe."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, get_args
 
-from runtime.errors import InputError
+from runtime.errors import UsageError
 from runtime.spec import check_size
+
+Backbone = Literal["resnet18", "resnet34", "resnet50", "resnet101"]
 
 
 @dataclass(frozen=True)
@@ -14,9 +18,9 @@ class Stage:
     frames: int
     batch: int
     epochs: float
-    share: float  # Of a time budget.
+    share: float  # Its part of the time that --minutes gives.
     replay: int = 0
-    scale: float = 1.0  # Of the input size.
+    scale: float = 1.0  # It trains at this fraction of --size.
     stride: int = 1  # At 4 or 8 the decoder stops at that stride, under a cheap stand-in for the heads.
 
 
@@ -25,7 +29,7 @@ class Recipe:
     stages: tuple[Stage, ...]
     lr: float
     quick: bool = False  # Muon, one linear decay over all stages, and zoom, rotation and colour changes.
-    backbone_rate: float = 0.1  # Of `lr`.
+    backbone_rate: float = 0.1  # The backbone learns at this fraction of `lr`.
 
 
 RECIPES = {
@@ -52,7 +56,7 @@ LITE_RECIPE = Recipe((Stage(frames=2, batch=12, epochs=6, share=1),), 2e-3, quic
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrainingSettings:
     """The options of `mam-train`. None means the recipe's own value."""
 
     out: Path
@@ -80,31 +84,38 @@ class Settings:
     def __post_init__(self) -> None:
         check_size(self.size, smallest=64)
         if not self.images and not self.videos:
-            raise InputError("There is nothing to train on. Give --images, --videos or both.")
+            raise UsageError("There is nothing to train on. Give --images, --videos or both.")
         if self.recipe not in RECIPES:
-            raise InputError(f"There is no recipe {self.recipe!r}. Choose {' or '.join(RECIPES)}.")
+            raise UsageError(f"There is no recipe {self.recipe!r}. Choose {' or '.join(RECIPES)}.")
+        if self.backbone not in (None, *get_args(Backbone)):
+            raise UsageError(f"There is no backbone {self.backbone!r}. Choose from {', '.join(get_args(Backbone))}.")
+        if self.stage not in (None, 1, 2):
+            raise UsageError(f"There is no stage {self.stage}. Give 1 for stills or 2 for clips.")
+        if not 0 <= self.seed < 2**64:
+            raise UsageError(f"--seed is {self.seed}. Give a number from 0 to below 2^64.")
         if self.stage == 2 and not self.videos:
-            raise InputError("Stage 2 trains on clips. Give --videos.")
+            raise UsageError("Stage 2 trains on clips. Give --videos.")
         if not 0 <= self.holdout < 1:
-            raise InputError(f"--holdout is {self.holdout}. Give a share from 0 to below 1.")
+            raise UsageError(f"--holdout is {self.holdout}. Give a share from 0 to below 1.")
         for name in ("epochs", "batch", "lr", "minutes"):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise InputError(f"--{name} is {value}. Give a number above zero.")
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UsageError(f"--{name} is {value}. Give a finite number above zero.")
         if self.network not in (None, "paper", "lite"):
-            raise InputError(f"There is no network {self.network!r}. Choose paper or lite.")
+            raise UsageError(f"There is no network {self.network!r}. Choose paper or lite.")
         if self.teacher and not self.videos:
-            raise InputError("A --teacher labels footage. Give that as --videos.")
+            raise UsageError("A --teacher labels footage. Give that as --videos.")
         if self.teacher_backbone_file and not self.teacher:
-            raise InputError("--teacher-backbone-file is for a --teacher. Leave it out.")
+            raise UsageError("--teacher-backbone-file is for a --teacher. Leave it out.")
         if self.shallow_file and (self.ckpt or self.new_network != "lite"):
-            raise InputError("--shallow-file is for a new lite network. Leave it out.")
+            raise UsageError("--shallow-file is for a new lite network. Leave it out.")
         if not self.ckpt:
             self.check_fits(self.new_network)
 
     def check_fits(self, network: str) -> None:
+        """Refuse the options that the network of this name has no use for."""
         given = {"--backbone": self.backbone, "--stage": self.stage, "--recipe": self.recipe != "paper"}
         if network == "lite" and (unfit := [option for option, value in given.items() if value]):
-            raise InputError(f"{unfit[0]} is for the paper's network. Leave it out for lite.")
+            raise UsageError(f"{unfit[0]} is for the paper's network. Leave it out for lite.")
 
     @property
     def new_network(self) -> str:
@@ -135,7 +146,7 @@ class Settings:
         return self.override(stages)
 
     def override(self, stages: list[Stage]) -> list[Stage]:
-        """With these settings' epochs and batch, and shares that add up to one."""
+        """`stages` with these settings' epochs and batch, and with shares of the time that add up to one."""
         total = sum(stage.share for stage in stages)
         return [
             replace(
@@ -146,3 +157,6 @@ class Settings:
 
     def size_of(self, stage: Stage) -> int:
         return max(64, 32 * round(self.size * stage.scale / 32))
+
+
+Settings = TrainingSettings  # Its name in the manual of the first release.

@@ -7,7 +7,7 @@ from typing import Any
 from runtime.errors import InputError
 
 from ..tensor_files import read_tensors, write_tensors
-from .recipe import Settings
+from .recipe import TrainingSettings
 
 FORMAT = 2
 
@@ -23,13 +23,13 @@ class Position:
     total_steps: int = 0
     total_frames: int = 0
     first_minutes: float | None = None  # The time budget at the start, which decided how much data is used.
-    rounds_holdout_down: bool = True  # Even to nothing. Fine-tunings of format 1 did so too.
+    rounds_holdout_down: bool = True  # Then nothing may be held out. In format 1, fine-tunings did that too.
     preparing: float = 0.0  # Seconds of the time budget that went into labelling and caching.
     before: dict[str, float] | None = None  # The held-out scores at the start of a fine-tuning.
-    after: dict[str, float] | None = None  # Those of best.pth.
+    after: dict[str, float] | None = None  # The held-out scores of best.pth.
 
 
-def _describe(settings: Settings) -> dict[str, str]:
+def _as_text(settings: TrainingSettings) -> dict[str, str]:
     """The settings that shape the run. Its folders may move, and the time budget may change."""
 
     def text(value: object) -> str:
@@ -40,11 +40,11 @@ def _describe(settings: Settings) -> dict[str, str]:
     return {name: text(value) for name, value in asdict(settings).items() if name not in ("out", "cache", "minutes")}
 
 
-def save_state(settings: Settings, content: dict[str, Any]) -> None:
-    write_tensors({"format": FORMAT, "settings": _describe(settings), **content}, settings.out / "state.pt")
+def save_run(settings: TrainingSettings, content: dict[str, Any]) -> None:
+    write_tensors({"format": FORMAT, "settings": _as_text(settings), **content}, settings.out / "state.pt")
 
 
-def read_state(settings: Settings) -> dict[str, Any] | None:
+def read_run(settings: TrainingSettings) -> dict[str, Any] | None:
     """The state of the run in `settings.out`, or None if that is a new one."""
     path = settings.out / "state.pt"
     if not path.exists():
@@ -56,8 +56,9 @@ def read_state(settings: Settings) -> dict[str, Any] | None:
         raise InputError(
             f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."
         )
-    for name, value in _describe(settings).items():
-        if (earlier := content["settings"].get(name, "None")) != value:
+    for name, value in _as_text(settings).items():
+        if (earlier := content["settings"].get(name, "None")) != value:  # Format 1 lacks the later options.
+            earlier, value = ("unset" if text in ("None", "") else text for text in (earlier, value))
             raise InputError(
                 f"{settings.out} holds a run with --{name.replace('_', '-')} {earlier}, not {value}. "
                 "Repeat its options to resume it, or choose another --out."

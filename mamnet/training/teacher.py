@@ -3,13 +3,15 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
+from rich.progress import Progress
 
 from runtime.clips import CLIP_FRAMES
 from runtime.errors import AccuracyError
@@ -20,47 +22,51 @@ from runtime.scenes import is_cut
 from .. import checkpoint
 from ..base import Network
 from ..datasets import Video
+from ..disk import file_identity, name_for, require_room
 from ..footage import find_sources, most_clips, sample_clips
-from .disk import identity, name_for, require_room
 from .precision import mixed_precision
-from .recipe import Settings
+from .recipe import TrainingSettings
 
 FORMAT = 1
 MOST_CLIPS = 2000
-CLIPS_PER_MINUTE = 24  # Of a time budget, on a CPU. The starter labels them in a fifth of it on one Zen 5 core.
-TRAINED_SIZE = 288  # A teacher's maps get worse below it, however small its student is.
+# On a CPU, each of --minutes allows this many clips. The starter labels them in 12 seconds on one Zen 5 core.
+CLIPS_PER_MINUTE = 24
+TRAINED_SIZE = 288  # A teacher runs at this size or more, even for a small student, as its maps get worse below it.
 STORED_SCALE = 2  # Frames are stored larger than the network takes them, so that crops of them are sharp too.
 _LIST = "clips.json"
-_BYTES_PER_PIXEL = 0.6  # Of a stored frame and its label, at most.
+_BYTES_PER_PIXEL = 0.6  # A stored frame and its label take at most this much.
 
 
 @dataclass(frozen=True)
 class Teacher:
     network: Network
-    settings: Settings
+    settings: TrainingSettings
     device: torch.device
 
-    def label_footage(self, later_bytes_per_frame: int, say: Callable[[str], None]) -> list[Video]:
+    def label_footage(self, later_bytes_per_frame: int, bar: Progress) -> list[Video]:
         """Clips from all over `settings.videos`, each named after its source. They are kept in the cache.
 
-        That must also have room for what training will add to it, `later_bytes_per_frame`.
+        The cache must also have room for the `later_bytes_per_frame` that training will add to it.
         """
         settings, total = self.settings, MOST_CLIPS
         if settings.minutes and self.device.type == "cpu":
             total = min(math.ceil(CLIPS_PER_MINUTE * settings.minutes), total)
-        sources = find_sources(settings.videos, most=max(total, 2))
-        counts = _share_out(total, [most_clips(source) for source in sources])
+        sources = [_without_labels(source) for source in find_sources(settings.videos, most=max(total, 2))]
+        counting = bar.add_task("Measuring the videos", total=len(sources), unit="a second")
+        counts = _share_out(total, [most_clips(source) for source in bar.track(sources, task_id=counting)])
         digest = checkpoint.digest(checkpoint.state_of(self.network))
         work = [
             (source, count, self._folder(source, count, digest)) for source, count in zip(sources, counts, strict=True)
         ]
         missing = [(source, count, folder) for source, count, folder in work if not (folder / _LIST).is_file()]
         frame_bytes = int(_BYTES_PER_PIXEL * self._stored_size**2) + later_bytes_per_frame
-        require_room(settings.cache_folder, sum(count for _, count, _ in missing) * CLIP_FRAMES * frame_bytes)
+        frames = sum(count for _, count, _ in missing) * CLIP_FRAMES
+        require_room(settings.cache_folder, frames * frame_bytes)
         self.network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        for number, (source, count, folder) in enumerate(missing, 1):
-            say(f"Labelling {count} clips of {_name(source)} ({number} of {len(missing)}).")
-            self._label(source, count, folder)
+        labelling = bar.add_task("Labelling the footage", total=frames)
+        for source, count, folder in missing:
+            self._label(source, count, folder, partial(bar.advance, labelling, CLIP_FRAMES))
+        bar.remove_task(labelling)
         return [
             Video(_name(source), *(tuple(folder / f"{stem}.{kind}" for stem in stems) for kind in ("jpg", "png")))  # type: ignore[arg-type]
             for source, _, folder in work
@@ -72,12 +78,12 @@ class Teacher:
         return max(STORED_SCALE * self.settings.size, TRAINED_SIZE)
 
     def _folder(self, source: Video | Path, count: int, digest: str) -> Path:
-        """It is named after all that its content depends on."""
+        """Where this source's labelled clips are kept. The name changes with anything that they depend on."""
         files = [source] if isinstance(source, Path) else source.frames
-        key = (digest, self.settings.size, count, [identity(file) for file in files])
+        key = (digest, self.settings.size, count, [file_identity(file) for file in files])
         return self.settings.cache_folder / f".labels-v{FORMAT}" / name_for(key)  # Hidden, so never taken for footage.
 
-    def _label(self, source: Video | Path, count: int, folder: Path) -> None:
+    def _label(self, source: Video | Path, count: int, folder: Path, after_clip: Callable[[], None]) -> None:
         """The list of clips is written last, so a killed run labels this source again."""
         stored_size, clips = self._stored_size, []
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,6 +94,7 @@ class Teacher:
                 label = (resize(saliency, stored_size, stored_size) > 0.5) * np.uint8(255)
                 (folder / f"{stem}.jpg").write_bytes(cv2.imencode(".jpg", frame[..., ::-1])[1].tobytes())
                 (folder / f"{stem}.png").write_bytes(cv2.imencode(".png", label)[1].tobytes())
+            after_clip()
         with atomic(folder / _LIST) as draft:
             write_json(draft, clips)
 
@@ -101,6 +108,11 @@ class Teacher:
         if not maps.isfinite().all():
             raise AccuracyError(f"The teacher {self.settings.teacher} gives NaN. Use one from before it diverged.")
         return maps.cpu().numpy()
+
+
+def _without_labels(source: Video | Path) -> Video | Path:
+    """Clips of a labelled video would be taken only from around its labels."""
+    return source if isinstance(source, Path) else replace(source, labels=(None,) * len(source.frames))
 
 
 def _first_shot(clip: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from runtime.images import read_image
+from runtime.video.stills.reader import read_still
 
 from ...labels import read_mask
 from ...lite.encoders import STRIDE, DeepEncoder
@@ -20,9 +20,10 @@ from ..recipe import Stage
 from .cache import FeatureCache
 from .views import View
 
-VIDEO_SHARE = 0.25  # Of the key frames, where there are stills too.
-MOVED_SHARE = 0.55  # Of the stills, which get a made-up second frame for the memory read to learn from.
-CHANNEL_DROPOUT = 0.05  # Of the deep features. A view has the same ones in every epoch, and is soon learnt by heart.
+VIDEO_SHARE = 0.25  # Where there are stills too, this part of the key frames comes from videos.
+MOVED_SHARE = 0.55  # This part of the stills gets a made-up second frame, for the memory read to learn from.
+# A view has the same deep features in every epoch. Dropping some channels keeps it from being learnt by heart.
+CHANNEL_DROPOUT = 0.05
 REACH = 3  # Frames from a key frame to its second frame. In a clip it is at most 2, but other footage moves faster.
 
 Labelled = tuple[np.ndarray, np.ndarray]  # A frame and its label.
@@ -33,8 +34,8 @@ class LiteBatch(NamedTuple):
 
     frames: Tensor  # uint8 (N, S, S, 3)
     labels: Tensor  # uint8 (N, S, S)
-    tokens: Tensor  # Of the key frames, as the cache stores them.
-    unscored: int  # The first key frames only serve as memory. Their second frames show nearly the same.
+    tokens: Tensor  # The key frames' deep features, as the cache stores them.
+    unscored: int  # This many key frames at the start get no loss, since their second frames show nearly the same.
 
     def to(self, device: torch.device) -> "LiteBatch":
         frames, labels, tokens = (x.to(device, non_blocking=True) for x in (self.frames, self.labels, self.tokens))
@@ -81,7 +82,7 @@ class LiteBatches(Dataset[LiteBatch]):
             if number < self.moved + self.from_videos:
                 others.append(_vary(self._second_frame(view, key, rng), colour, mirrored))
             kept = torch.from_numpy(rng.random(DeepEncoder.CHANNELS) > CHANNEL_DROPOUT)
-            stored = self.cache.read(view) * kept  # A zero byte is stored for zero.
+            stored = self.cache.read(view) * kept  # In FP8, too, a byte of zero means zero.
             tokens.append(self._mirror(stored) if mirrored else stored)
         frames, labels = (torch.from_numpy(np.stack(part)) for part in zip(*keys, *others, strict=True))
         return LiteBatch(frames, labels, torch.stack(tokens), unscored=max(self.moved - 1, 0))
@@ -89,7 +90,7 @@ class LiteBatches(Dataset[LiteBatch]):
     def _read(self, view: View, index: int) -> Labelled:
         size, label = self.cache.size, view.video.labels[index]
         assert label
-        return view.render(read_image(view.video.frames[index]), size), view.render(read_mask(label), size)
+        return view.render(read_still(view.video.frames[index]), size), view.render(read_mask(label), size)
 
     def _second_frame(self, view: View, key: Labelled, rng: np.random.Generator) -> Labelled:
         """A labelled frame nearby, or for want of one the key frame with a little motion."""
@@ -100,7 +101,7 @@ class LiteBatches(Dataset[LiteBatch]):
         return frame, label
 
     def _mirror(self, tokens: Tensor) -> Tensor:
-        """The grid's mirror image is near enough to the tokens of the mirrored frame."""
+        """Mirror the grid of tokens. That is close enough to the tokens that the mirrored frame would give."""
         grid = tokens[1:].unflatten(0, (self.cache.size // STRIDE, -1))
         return torch.cat([tokens[:1], grid.flip(1).flatten(0, 1)])
 

@@ -2,17 +2,18 @@
 
 import math
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from rich.progress import Progress
 from torch import Tensor
 
-from runtime.images import read_image
+from runtime.video.stills.reader import read_still
 
+from ...disk import file_identity, name_for, require_room
 from ...lite.encoders import STRIDE, DeepEncoder
-from ..disk import identity, name_for, require_room
 from .views import View
 
 FORMAT = 1  # Raise it when the features, or the way that a view is rendered, change.
@@ -31,12 +32,12 @@ class FeatureCache:
         self.bytes_per_view = math.prod(self._shape)
 
     def _path(self, view: View) -> Path:
-        frame = identity(view.video.frames[view.index])
+        frame = file_identity(view.video.frames[view.index])
         key = (self._encoder_digest, self.size, *frame, view.box, view.kind, view.seed)
         return self.folder / f"{name_for(key)}.fp8"
 
-    def _holds(self, view: View) -> bool:
-        """A file that a power cut left unfinished is too short."""
+    def _is_stored(self, view: View) -> bool:
+        """The size is checked too, since a power cut may have left the file unfinished."""
         path = self._path(view)
         return path.is_file() and path.stat().st_size == self.bytes_per_view
 
@@ -48,18 +49,18 @@ class FeatureCache:
     def decode(stored: Tensor) -> Tensor:
         return stored.view(_STORED).float()
 
-    def fill(self, views: Sequence[View], encode: Callable[[Tensor], Tensor]) -> Iterator[int]:
-        """Add the missing ones of `views` in order, and keep yielding how many from the start are there."""
-        missing = [number for number, view in enumerate(views) if not self._holds(view)]
+    def fill(self, views: Sequence[View], encode: Callable[[Tensor], Tensor], bar: Progress) -> None:
+        """Store the features of those `views` that are missing."""
+        missing = [view for view in views if not self._is_stored(view)]
         require_room(self.folder, len(missing) * self.bytes_per_view)
+        task = bar.add_task("Caching deep features", total=len(missing))
         for start in range(0, len(missing), VIEWS_AT_ONCE):
-            numbers = missing[start : start + VIEWS_AT_ONCE]
-            chosen = [views[number] for number in numbers]
-            pixels = np.stack([view.render(read_image(view.video.frames[view.index]), self.size) for view in chosen])
+            chosen = missing[start : start + VIEWS_AT_ONCE]
+            pixels = np.stack([view.render(read_still(view.video.frames[view.index]), self.size) for view in chosen])
             for view, tokens in zip(chosen, encode(torch.from_numpy(pixels)).to(_STORED).cpu(), strict=True):
-                # Other ranks and runs may be reading, so the file appears whole.
+                # Other ranks and runs may be reading, so the file gets its name only when it is whole.
                 draft = self._path(view).with_suffix(f".{uuid.uuid4().hex}")
                 draft.write_bytes(tokens.view(torch.uint8).numpy().tobytes())
                 draft.replace(self._path(view))
-            yield numbers[-1] + 1
-        yield len(views)
+            bar.advance(task, len(chosen))
+        bar.remove_task(task)

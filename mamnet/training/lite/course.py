@@ -1,33 +1,32 @@
 """How the lite network is trained."""
 
 import math
-import time
-from collections.abc import Callable
 
 import numpy as np
 import torch
+from rich.progress import Progress
 from torch import Tensor, nn
 
 from ... import checkpoint
 from ...lite.network import Lite
 from ..corpus import Corpus
-from ..precision import keep_in_fp32_on_a_cpu, mixed_precision
+from ..precision import Fp32ConvOnCpu, mixed_precision
 from ..ranks import Ranks
-from ..recipe import LITE_RECIPE, Settings, Stage
+from ..recipe import LITE_RECIPE, Stage, TrainingSettings
 from .batches import LiteBatches
 from .cache import FeatureCache
 from .objective import LiteObjective
 from .views import VIDEO_VIEWS, View, views_of
 
-VIEWS_PER_MINUTE = 250  # Of a time budget, on a CPU. One Zen 5 core encodes them in a third of it.
-FINE_TUNING_RATE = 0.2  # Of the recipe's learning rate, which would wash a checkpoint's weights out.
-SECONDS_BETWEEN_LINES = 30
+# On a CPU, each of --minutes allows this many views. One Zen 5 core encodes them in 20 seconds.
+VIEWS_PER_MINUTE = 250
+FINE_TUNING_RATE = 0.2  # A checkpoint learns at this fraction of the rate, or it would forget what it knew.
 
 
 class LiteCourse:
     recipe = LITE_RECIPE
 
-    def __init__(self, network: Lite, settings: Settings, ranks: Ranks) -> None:
+    def __init__(self, network: Lite, settings: TrainingSettings, ranks: Ranks) -> None:
         self.network, self.settings, self.ranks = network, settings, ranks
         self.stages = settings.override(list(self.recipe.stages))
         self.lr = settings.lr or self.recipe.lr * (FINE_TUNING_RATE if settings.ckpt else 1)
@@ -35,14 +34,14 @@ class LiteCourse:
         self.cache_bytes_per_frame = int(sum(VIDEO_VIEWS.values()) * self.cache.bytes_per_view)
         self.views: list[View] = []
         # The gradients of the first and of the depthwise convolutions cost a CPU much, and bring little.
-        depthwise = [m for m in network.shallow.modules() if isinstance(m, nn.Conv2d) and m.groups > 1]
-        for module in (network.deep, network.shallow.conv_stem, network.shallow.bn1, *depthwise):
+        depthwise = {name: m for name, m in network.named_modules() if isinstance(m, nn.Conv2d) and m.groups > 1}
+        for module in (network.deep, network.shallow.conv_stem, network.shallow.bn1, *depthwise.values()):
             module.requires_grad_(False)
-        for conv in depthwise:
+        for name, conv in depthwise.items():
             if conv.stride != (1, 1):  # In bfloat16 its backward pass is fifteen times slower.
-                keep_in_fp32_on_a_cpu(conv)
+                network.set_submodule(name, Fp32ConvOnCpu(conv))
 
-    def prepare(self, corpus: Corpus, say: Callable[[str], None]) -> None:
+    def prepare(self, corpus: Corpus, bar: Progress) -> None:
         """Fill the cache."""
         views = [
             view
@@ -54,11 +53,8 @@ class LiteCourse:
         if self.settings.minutes and self.ranks.device.type == "cpu":
             order = np.random.default_rng(self.settings.seed).permutation(len(views))
             views = [views[index] for index in order[: math.ceil(VIEWS_PER_MINUTE * self.settings.minutes)]]
-        self.views, said = views, -math.inf
-        for done in self.cache.fill(views, self._encode):
-            if time.monotonic() - said > SECONDS_BETWEEN_LINES:
-                say(f"Caching deep features in {self.cache.folder}: {done} of {len(views)} views.")
-                said = time.monotonic()
+        self.views = views
+        self.cache.fill(views, self._encode, bar)
 
     @torch.no_grad()
     def _encode(self, frames: Tensor) -> Tensor:

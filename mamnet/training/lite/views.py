@@ -15,12 +15,12 @@ from ..corpus import Box
 Kind = Literal["whole", "close", "far", "empty"]
 
 # The views of each kind that a labelled frame gives, on average. Objects in photographs are large already, so those
-# are also seen from afar. "close" is the crop around the objects, and "empty" a part of the picture without them.
+# are also seen from afar. "close" is the crop around the objects, and "empty" a part of the frame without them.
 STILL_VIEWS: dict[Kind, float] = {"whole": 1, "close": 0.25, "far": 0.75, "empty": 0.2}
 VIDEO_VIEWS: dict[Kind, float] = {"whole": 1.5, "close": 0.7, "empty": 0.2}
 
-LEAST_MARGIN = 0.1  # Of background beside the objects, for a far view to extend it.
-LEAST_EMPTY = 0.3  # Of the picture's side, for an empty view.
+LEAST_MARGIN = 0.1  # A far view extends a margin of background only if it is wider than this share of the frame.
+LEAST_EMPTY = 0.3  # An empty view needs a margin that is wider than this share.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class View:
 
 
 def views_of(video: Video, index: int, box: Box | None) -> list[View]:
-    """They depend on the frame's name alone, so runs with other seeds or other held-out data share one cache."""
+    """A frame's views. They depend on its name alone, so runs with other seeds or held-out data share one cache."""
     rng = np.random.default_rng(zlib.crc32(f"{video.name}/{video.frames[index].name}".encode()))
     widest_margin = max(_margins(box)) if box else 0
     possible = {"whole": True, "close": box, "far": widest_margin > LEAST_MARGIN, "empty": widest_margin > LEAST_EMPTY}

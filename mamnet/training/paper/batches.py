@@ -14,7 +14,7 @@ from ..corpus import Corpus, as_stills, read_window, windows
 from ..recipe import Stage
 
 
-class Batch(NamedTuple):
+class PaperBatch(NamedTuple):
     """Clips of any lengths, end to end, so that BatchNorm sees stills and video together."""
 
     frames: Tensor  # uint8 (N, S, S, 3)
@@ -24,11 +24,11 @@ class Batch(NamedTuple):
     after: Tensor
     pairs: Tensor  # The first frames of the pairs that train the motion head.
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+    def to(self, device: torch.device) -> "PaperBatch":
+        return PaperBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
-def collate(clips: list[tuple[np.ndarray, np.ndarray, list[bool]]]) -> Batch:
+def collate(clips: list[tuple[np.ndarray, np.ndarray, list[bool]]]) -> PaperBatch:
     """Join clips, each given as its frames, its labels and which of those exist."""
     known: list[bool] = []
     before, after, pairs = [], [], []
@@ -42,10 +42,10 @@ def collate(clips: list[tuple[np.ndarray, np.ndarray, list[bool]]]) -> Batch:
             pairs.append(start + middle)
     pixels = (torch.from_numpy(np.concatenate([clip[part] for clip in clips])) for part in (0, 1))  # type: ignore[misc]
     indices = (torch.tensor(values, dtype=torch.long) for values in (np.flatnonzero(known), before, after, pairs))
-    return Batch(*pixels, *indices)
+    return PaperBatch(*pixels, *indices)
 
 
-class Batches(Dataset[Batch]):
+class PaperBatches(Dataset[PaperBatch]):
     """Step -> this rank's batch."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Batches(Dataset[Batch]):
     def __len__(self) -> int:
         return math.ceil(self.stage.epochs * self.steps_per_epoch)
 
-    def __getitem__(self, step: int) -> Batch:
+    def __getitem__(self, step: int) -> PaperBatch:
         epoch, position = divmod(step, self.steps_per_epoch)
         order = np.random.default_rng([*self.seed, 0, epoch]).permutation(len(self.windows))
         start = (position * self.ranks + self.rank) * self.stage.batch

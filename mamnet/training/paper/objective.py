@@ -10,10 +10,10 @@ from ...folding import fold_batch_norm
 from ...losses import motion_loss, saliency_loss
 from ...network import MMN, WIDTH, Features, Head, Unit, resize
 from ...resize_conv import STRIDES, ResizeConv, kernels_of
-from .batches import Batch, collate
+from .batches import PaperBatch, collate
 
 
-class Objective(nn.Module):
+class PaperObjective(nn.Module):
     """A stage's loss. A `stride` of 4 or 8 stops the decoder there and drafts the heads; 1 is the true network."""
 
     def __init__(self, network: MMN, size: int, stride: int, frozen: bool) -> None:
@@ -24,7 +24,7 @@ class Objective(nn.Module):
         # A bound method, so that the frozen copy is no submodule and never leaves eval mode.
         self.backbone: Callable[[Tensor], tuple[Tensor, ...]] = (fold_batch_norm(resnet) if frozen else resnet).__call__
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: PaperBatch) -> Tensor:
         with torch.autocast("cuda", enabled=batch.frames.is_cuda):
             pyramid = self.pyramid(batch)
             saliency = self.logits(self.network.saliency_head, [pyramid])
@@ -38,12 +38,11 @@ class Objective(nn.Module):
         labels = batch.labels[:, None] / 255
         loss = saliency_loss(saliency[batch.labelled].float(), labels[batch.labelled], structural=self.stride == 1)
         if motion is not None:
-            loss = loss + bool(len(batch.pairs)) * motion_loss(
-                motion.float(), labels[first], labels[batch.after[first]]
-            )
+            weight = 1 if len(batch.pairs) else 0
+            loss = loss + weight * motion_loss(motion.float(), labels[first], labels[batch.after[first]])
         return loss
 
-    def predict(self, batch: Batch) -> Tensor:
+    def predict(self, batch: PaperBatch) -> Tensor:
         """Saliency (N, S, S)."""
         return self.logits(self.network.saliency_head, [self.pyramid(batch)])[:, 0].sigmoid()
 
@@ -51,7 +50,7 @@ class Objective(nn.Module):
         frames = clip.cpu().numpy()
         return self.predict(collate([(frames, frames[..., 0], [False] * len(frames))]).to(clip.device))
 
-    def pyramid(self, batch: Batch) -> list[Tensor]:
+    def pyramid(self, batch: PaperBatch) -> list[Tensor]:
         """D3, D2, D1, or D2, D1 at stride 8."""
         network = self.network
         levels = self.backbone(batch.frames)

@@ -1,4 +1,4 @@
-"""A run's cache on disk: names that never find stale content, and room."""
+"""What caches on disk need: names that never find stale content, and enough room."""
 
 import hashlib
 import shutil
@@ -7,13 +7,14 @@ from pathlib import Path
 from runtime.errors import InputError
 
 
-def identity(file: Path) -> tuple[str, int, int]:
-    """It changes when the file does."""
+def file_identity(file: Path) -> tuple[str, int, int]:
+    """A value that changes whenever the file does."""
     stat = file.stat()
     return str(file.resolve()), stat.st_size, stat.st_mtime_ns
 
 
 def name_for(key: tuple[object, ...]) -> str:
+    """A file name for the content that depends on `key`."""
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 

@@ -1,0 +1,44 @@
+"""How `mam-train` tells of its steps: in TensorBoard's log, on the progress bar, and in lines of text."""
+
+from pathlib import Path
+
+from rich.progress import Progress, TaskID
+from torch.utils.tensorboard import SummaryWriter
+
+from runtime.command import say
+
+from .loop import Step
+
+LINES_PER_RUN = 50
+
+
+class StepLog:
+    """It writes and shows nothing before the first step, so a refused run and the other ranks leave no trace."""
+
+    def __init__(self, folder: Path, bar: Progress) -> None:
+        self._folder, self._bar = folder, bar
+        self._writer: SummaryWriter | None = None
+        self._task: TaskID | None = None
+        self._losses: list[float] = []  # Since the last line.
+        self._lines = 0
+
+    def add(self, step: Step) -> None:
+        count, thousandths = step.position.total_steps, int(1000 * step.progress)
+        if self._writer is None or self._task is None:
+            self._writer = SummaryWriter(str(self._folder), purge_step=count)
+            self._task = self._bar.add_task("Training", total=1000, completed=thousandths, unit="‰/s")
+        figures = step.score.figures() if step.score else {}
+        for name, value in {"loss": step.loss, "lr": step.lr, **figures}.items():
+            self._writer.add_scalar(name, value, count)
+        self._losses.append(step.loss)
+        status = f"stage {step.position.stage + 1}, step {count}, loss {sum(self._losses) / len(self._losses):.3f}"
+        self._bar.update(self._task, completed=thousandths, description=f"Training, {status}")
+        if figures or int(step.progress * LINES_PER_RUN) > self._lines:
+            scores = "".join(f", held-out {name} {value:.4f}" for name, value in figures.items())
+            say(f"{step.progress:4.0%} {status}, {step.position.total_frames} frames{scores}")
+            self._lines = int(step.progress * LINES_PER_RUN)
+            self._losses.clear()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
