@@ -7,8 +7,8 @@ from ..images import resize
 from .patch import SURE, Found, Patch
 
 SIDE = 144  # Of the pictures between which the flow is found.
-MEMORY = 0.6  # The most that the frame before may count for.
-MISMATCH = 60.0  # Grey levels. Where the two frames differ by this much along the flow, it counts for nothing.
+MEMORY = 0.7  # The most that the frame before may count for.
+MISMATCH = 80.0  # Grey levels. Where the two frames differ by this much along the flow, it counts for nothing.
 # Where the flow is wrong, a few pixels may match by chance, and would keep a ghost of the object. So a logit rises by
 # more than a little only if everything around it matches closely.
 LITTLE = 2.0
@@ -39,8 +39,7 @@ def _flow(now: np.ndarray, then: np.ndarray) -> np.ndarray:
     """(SIDE, SIDE, 2): for each pixel of `now`, how far across and down it lay in `then`."""
     finder = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
     finder.setFinestScale(0)
-    finder.setPatchStride(6)  # Fewer patches and steps than the preset's halve the time, and steady nearly as well.
-    finder.setGradientDescentIterations(6)
+    finder.setGradientDescentIterations(6)  # Half the preset's, which steadies nearly as well.
     return finder.calc(now, then, None)  # type: ignore[call-overload]
 
 
