@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
-from calibration.progress import SILENT, Progress
+from calibration.reporter import SILENT, Reporter
 from runtime.backends import gpu_index
 from runtime.cuda.driver import Device
 
@@ -30,7 +30,7 @@ class Latency:
 Timing = tuple[Latency, Latency | None]
 
 
-def take_turns(runners: Sequence[Runner], runs: int, progress: Progress = SILENT) -> list[Timing | Exception]:
+def take_turns(runners: Sequence[Runner], runs: int, reporter: Reporter = SILENT) -> list[Timing | Exception]:
     """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions.
 
     A runner that fails drops out, and its result is its error.
@@ -39,7 +39,7 @@ def take_turns(runners: Sequence[Runner], runs: int, progress: Progress = SILENT
     errors: dict[int, Exception] = {}
     on_gpu = any(runner.compute for runner in runners)
     warm_up = 5 if on_gpu else 2  # ONNX Runtime plans its memory on run two.
-    for _ in progress.track(range(warm_up + runs), "Rounds"):
+    for _ in reporter.track(range(warm_up + runs), "Rounds"):
         for index, (runner, (host, compute)) in enumerate(zip(runners, samples, strict=True)):
             if index in errors:
                 continue

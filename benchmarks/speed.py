@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from calibration.progress import Progress
+from calibration.reporter import Reporter
 from export import probes
 from export.provenance import find_checkpoint
 from mamnet import checkpoint, pretrained
@@ -54,7 +54,7 @@ def benchmark(
     bars: bool = False,
 ) -> dict[str, Any]:
     """The content of `mam-bench --json`. Latency and memory are those of a single clip."""
-    specs, progress = [], Progress(say, bars)
+    specs, reporter = [], Reporter(say, bars)
     for path in engines:
         with Engine(path, device, library=library) as engine:
             specs.append(engine.spec)
@@ -76,7 +76,7 @@ def benchmark(
         own_specs[ours[-1].name] = own_specs[contender.name]
     stock = stock_network(network)
     stock_spec = Spec(spec.size, backbone=stock.backbone)
-    table = _Table(ResultsCheck(network, spec.size, stock), own_specs, stock_spec, progress)
+    table = _Table(ResultsCheck(network, spec.size, stock), own_specs, stock_spec, reporter)
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.save(stock, saved := Path(folder, "reference.pth"))
         for batch in sorted({1, *batches}):
@@ -116,7 +116,7 @@ class _Table:
     check: ResultsCheck
     own_specs: dict[str, Spec]
     stock_spec: Spec
-    progress: Progress
+    reporter: Reporter
     rows: dict[str, dict[str, Any]] = field(default_factory=dict)
     not_run: list[dict[str, Any]] = field(default_factory=list)
 
@@ -129,7 +129,7 @@ class _Table:
                     runners[contender] = stack.enter_context(contender.open(clips))
                 except Exception as error:  # The libraries' errors share no base class.
                     self._failed(contender, batch, error)
-            timings = take_turns(list(runners.values()), runs, self.progress)
+            timings = take_turns(list(runners.values()), runs, self.reporter)
             for (contender, runner), timing in zip(runners.items(), timings, strict=True):
                 if isinstance(timing, Exception):
                     self._failed(contender, batch, timing)
@@ -155,11 +155,11 @@ class _Table:
         self.not_run.append({"name": contender.name, "batch": batch, "cause": cause_of(error)})
 
     def measure_starts(self, entrants: list[Contender], clips: np.ndarray) -> None:
-        for contender in self.progress.track([c for c in entrants if c.name in self.rows], "Processes"):
+        for contender in self.reporter.track([c for c in entrants if c.name in self.rows], "Processes"):
             try:
                 self.rows[contender.name] |= asdict(start_afresh(contender, clips))
             except Exception as error:
-                self.progress.say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
+                self.reporter.say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
 
 
 def _peak(device: str) -> float | None:

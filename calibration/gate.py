@@ -11,7 +11,7 @@ from mamnet.labels import read_mask
 from mamnet.metrics import s_measure
 from runtime import AccuracyError, Engine
 
-from .progress import SILENT, Progress
+from .reporter import SILENT, Reporter
 
 S_LOSS_LIMIT = 0.005
 DISAGREEMENT_LIMIT = 0.05
@@ -92,9 +92,9 @@ class Verdict:
 
 class Gate:
     def __init__(
-        self, samples: Sequence[Sample], exact: Engine, tolerance: float | None, progress: Progress = SILENT
+        self, samples: Sequence[Sample], exact: Engine, tolerance: float | None, reporter: Reporter = SILENT
     ) -> None:
-        self._progress = progress
+        self._reporter = reporter
         self.clips = np.stack([sample.pixels for sample in samples])
         self.reference, self._motion = self._run(exact)
         # Labels judge only if every clip has one. Otherwise the unlabelled footage would go unjudged.
@@ -105,7 +105,7 @@ class Gate:
     def _run(self, engine: Engine) -> tuple[np.ndarray, np.ndarray | None]:
         """The saliency maps, and the motion maps if the engine has that head."""
         size, maps, motion = engine.spec.max_batch, [], []
-        for start in self._progress.track(range(0, len(self.clips), size), "The gate's clips"):
+        for start in self._reporter.track(range(0, len(self.clips), size), "The gate's clips"):
             batch = self.clips[start : start + size]
             maps.append(_finite(engine(batch)))
             motion += [_finite(engine.motion(batch))] if engine.spec.motion else []

@@ -14,7 +14,7 @@ from runtime.files import atomic, cache_folder
 from runtime.spec import Spec
 
 from .observe import Readings, observe
-from .progress import SILENT, Progress
+from .reporter import SILENT, Reporter
 
 FORMAT = 1
 PERCENTILE = 99.999
@@ -47,7 +47,7 @@ def measure(
     clips: Sequence[np.ndarray],
     tensors: Sequence[str],
     averaged: Sequence[str],
-    progress: Progress = SILENT,
+    reporter: Reporter = SILENT,
 ) -> Statistics:
     """Statistics of `tensors`, and the channel means of `averaged`. They are cached by graph and pixels."""
     key = hashlib.sha256(ir.to_proto(model.graph).SerializeToString())
@@ -75,7 +75,7 @@ def measure(
             total[name] = total[name] + readings["channel_mean"][name]
 
     wanted = {"low": tensors, "high": tensors, "sample": tensors, "channel_mean": averaged}
-    observe(model, spec, progress.track(clips, "Calibration clips"), wanted, record)
+    observe(model, spec, reporter.track(clips, "Calibration clips"), wanted, record)
     statistics = Statistics(low, high, histogram, {name: total[name] / len(runs) for name in averaged})
     with suppress(OSError, InputError), atomic(path) as draft:  # A cache only saves time.
         np.savez_compressed(draft, **{f"{kind}:{k}": v for kind in kinds for k, v in getattr(statistics, kind).items()})

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from calibration.gate import Gate, Verdict
-from calibration.progress import Progress
+from calibration.reporter import Reporter
 from calibration.worst_frames import worst_frames
 from mamnet.base import Network
 from runtime import AccuracyError, Engine
@@ -17,10 +17,10 @@ from runtime.backends.pytorch import eager_runner
 from runtime.spec import Spec
 
 from . import parity, probes
+from .blueprint import Blueprint
 from .deploy import deploy
 from .gpu import find_gpu
 from .report import Written
-from .source import Source
 
 ON_CPU = "on the CPU"
 SIMULATED = "with the GPU's arithmetic simulated on the CPU"
@@ -50,18 +50,18 @@ def require_pass(verdict: Verdict, name: str) -> None:
 class Checks:
     """Each reference is computed when it is first needed."""
 
-    source: Source
-    progress: Progress
+    blueprint: Blueprint
+    reporter: Reporter
     _checked_fp32: Engine | None = None
 
     @cached_property
     def clips(self) -> np.ndarray:
-        return parity.probe_batch(self.source.spec)
+        return parity.probe_batch(self.blueprint.spec)
 
     @cached_property
     def reference(self) -> parity.Maps:
         """The reference network's maps of the probe clips."""
-        network, spec = self.source.network, self.source.spec
+        network, spec = self.blueprint.network, self.blueprint.spec
         maps = reference_maps(network.streamed() if spec.stream else network, self.clips, spec.motion)
         if not all(np.isfinite(values).all() for values in maps.values()):
             raise AccuracyError("The checkpoint gives NaN even in FP32. Use one from before its training diverged.")
@@ -70,31 +70,31 @@ class Checks:
     @cached_property
     def unrounded(self) -> parity.Maps:
         """What PyTorch gives for this engine's own network. Shared features make that differ from the reference."""
-        if self.source.spec.share_deep == 1:
+        if self.blueprint.spec.share_deep == 1:
             return self.reference
-        return parity.maps_of(torch_engine(self.source.module, self.source.spec), self.clips)
+        return parity.maps_of(torch_engine(self.blueprint.module, self.blueprint.spec), self.clips)
 
     @cached_property
     def footage_clips(self) -> list[np.ndarray]:
         """A few clips of the footage, if there is any."""
-        footage = self.source.footage
+        footage = self.blueprint.footage
         return [sample.pixels for sample in (footage.calibration + footage.gate)[:RANGE_CLIPS]] if footage else []
 
     @cached_property
     def range_clips(self) -> list[np.ndarray]:
         """The clips on which FP16 must not overflow."""
-        return [probes.scene(self.source.spec.size), probes.extremes(self.source.spec.size), *self.footage_clips]
+        return [probes.scene(self.blueprint.spec.size), probes.extremes(self.blueprint.spec.size), *self.footage_clips]
 
     @cached_property
     def gate(self) -> Gate:
-        source, exact = self.source, self._checked_fp32
-        assert source.footage
-        self.progress.say(f"Running FP32 on the gate's {len(source.footage.gate)} clips.")
-        if exact is None or source.spec.share_deep > 1:
-            spec = replace(source.spec, precision="fp32", share_deep=1, max_batch=1)
-            module = deploy(source.network, spec.size, spec.motion, spec.stream)
+        blueprint, exact = self.blueprint, self._checked_fp32
+        assert blueprint.footage
+        self.reporter.say(f"Running FP32 on the gate's {len(blueprint.footage.gate)} clips.")
+        if exact is None or blueprint.spec.share_deep > 1:
+            spec = replace(blueprint.spec, precision="fp32", share_deep=1, max_batch=1)
+            module = deploy(blueprint.network, spec.size, spec.motion, spec.stream)
             exact = torch_engine(module.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
-        return Gate(source.footage.gate, exact, source.options.tolerance, self.progress)
+        return Gate(blueprint.footage.gate, exact, blueprint.options.tolerance, self.reporter)
 
     def hold_fp32(self, engine: Engine) -> parity.Maps:
         """Before anything inexact is done, the FP32 graph must equal PyTorch. Returns its maps of the probe clips.
@@ -103,7 +103,7 @@ class Checks:
         """
         maps = parity.maps_of(engine, self.clips)
         difference = parity.compare(maps, self.unrounded)
-        if not difference.within(replace(self.source.spec, precision="fp32", share_deep=1)):
+        if not difference.within(replace(self.blueprint.spec, precision="fp32", share_deep=1)):
             raise AccuracyError(f"The FP32 graph is too far from PyTorch ({difference}). Check the libraries.")
         self._checked_fp32 = engine
         return maps
@@ -120,7 +120,7 @@ class Checks:
 
         Give the gate's `verdict` and the `maps` of the probe clips where they are known already.
         """
-        spec, name = self.source.spec, written.path.name
+        spec, name = self.blueprint.spec, written.path.name
         if spec.exact:
             difference = parity.check(maps or parity.maps_of(engine, self.clips), self.reference, spec, name)
             written.compared(difference, f"against PyTorch, {how}")
@@ -136,7 +136,7 @@ class Checks:
     def hold_on_gpu(self, written: Written) -> Spec | None:
         """As `hold`, on the file itself. None if that cannot be done here, and then the report says why."""
         with written.unless_it_cannot_run("on a GPU"):
-            device = f"cuda:{find_gpu(self.source.options.device).index}"
+            device = f"cuda:{find_gpu(self.blueprint.options.device).index}"
             with Engine(written.draft, device) as engine:
                 return self.hold(written, engine, f"on {device}")
         return None

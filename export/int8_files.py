@@ -25,16 +25,18 @@ class Int8Files:
     """Making one measures the ranges. `fp32` runs the FP32 `graph`, and stays open."""
 
     def __init__(self, graph: ir.Model, fp32: Engine, checks: Checks) -> None:
-        source, progress = checks.source, checks.progress
-        assert source.footage
-        if source.spec.share_deep > 1:
-            require_pass(checks.gate.judge(fp32), f"--share-deep {source.spec.share_deep} alone")
-        self._fp32, self._checks, self._spec = fp32, checks, source.spec
-        self._layout = layout = Layout(graph, source.network.anatomy)
-        self._clips = np.stack([sample.pixels for sample in source.footage.calibration])
-        progress.say(f"Measuring ranges on {len(self._clips)} clips.")
-        statistics = measure(graph, source.spec, list(self._clips), layout.tensors(), layout.layer_inputs(), progress)
-        self._quantiser = Quantiser(layout, statistics.ranges(source.options.ranges), statistics.channel_mean)
+        blueprint, reporter = checks.blueprint, checks.reporter
+        assert blueprint.footage
+        if blueprint.spec.share_deep > 1:
+            require_pass(checks.gate.judge(fp32), f"--share-deep {blueprint.spec.share_deep} alone")
+        self._fp32, self._checks, self._spec = fp32, checks, blueprint.spec
+        self._layout = layout = Layout(graph, blueprint.network.anatomy)
+        self._clips = np.stack([sample.pixels for sample in blueprint.footage.calibration])
+        reporter.say(f"Measuring ranges on {len(self._clips)} clips.")
+        statistics = measure(
+            graph, blueprint.spec, list(self._clips), layout.tensors(), layout.layer_inputs(), reporter
+        )
+        self._quantiser = Quantiser(layout, statistics.ranges(blueprint.options.ranges), statistics.channel_mean)
         # Rounding harms the same layers in both graphs, and the one for CPUs runs far faster.
         self._sensitivity = Sensitivity(
             layout.anatomy.groups(layout.cpu_layers),
@@ -86,12 +88,12 @@ class Int8Files:
             tried[:] = [graph_keeping(kept)]
             return run(tried[0])
 
-        checks.progress.say(f"Checking {written.path.name}.")
-        result = repair(layers, engine_keeping, checks.gate, self._sensitivity, checks.progress)
+        checks.reporter.say(f"Checking {written.path.name}.")
+        result = repair(layers, engine_keeping, checks.gate, self._sensitivity, checks.reporter)
         require_pass(result.verdict, written.path.name)  # An attempt that passes is the last one.
         return tried[0], result.kept, result.verdict
 
     def _report(self, written: Written, layers: list[str], kept: list[str]) -> None:
         written.checked.append(f"{len(kept)} of {len(layers)} layers were kept in floating point to pass")
-        ranges = self._checks.source.options.ranges
+        ranges = self._checks.blueprint.options.ranges
         written.details |= {"kept_in_float": kept, "ranges": ranges, "calibration_clips": len(self._clips)}

@@ -26,9 +26,9 @@ def write_onnx(checks: Checks, new_file: Callable[[str], Written]) -> Generator[
 
     If that misses on a real GPU, take the next item: the same files, with more of the last one in FP32.
     """
-    source, spec = checks.source, checks.source.spec
-    checks.progress.say("Tracing the network.")
-    graph = to_onnx(source.module, spec.inputs, list(spec.outputs))
+    blueprint, spec = checks.blueprint, checks.blueprint.spec
+    checks.reporter.say("Tracing the network.")
+    graph = to_onnx(blueprint.module, spec.inputs, list(spec.outputs))
     with on_cpu(graph, replace(spec, precision="fp32")) as fp32:
         maps = checks.hold_fp32(fp32)
         if spec.precision == "fp32":
@@ -37,10 +37,10 @@ def write_onnx(checks: Checks, new_file: Callable[[str], Written]) -> Generator[
             yield [written]
             return
 
-        unsafe = unsafe_nodes(graph, peaks(graph, spec, checks.progress.track(checks.range_clips, "FP16's range")))
+        unsafe = unsafe_nodes(graph, peaks(graph, spec, checks.reporter.track(checks.range_clips, "FP16's range")))
         if layers_of(graph).keys() <= set(unsafe):
             raise AccuracyError("No layer of this checkpoint stays within FP16's range. Export it in FP32.")
-        attempts = partial(ever_wider, graph, source.network.anatomy, unsafe, checks.progress.say)
+        attempts = partial(ever_wider, graph, blueprint.network.anatomy, unsafe, checks.reporter.say)
         if spec.precision == "fp16":
             for for_gpu in attempts(partial(new_file, "model.onnx"), partial(_write_fp16, graph, fp32, checks)):
                 yield [for_gpu]
@@ -53,7 +53,7 @@ def write_onnx(checks: Checks, new_file: Callable[[str], Written]) -> Generator[
 
 
 def _write_fp16(graph: ir.Model, fp32: Engine, checks: Checks, written: Written, in_fp32: list[str]) -> None:
-    half, spec = to_half(graph, in_fp32), checks.source.spec
+    half, spec = to_half(graph, in_fp32), checks.blueprint.spec
     with simulated(half, spec) as engine:
         maps = parity.maps_of(engine, checks.clips)
         difference = parity.compare(maps, checks.unrounded)

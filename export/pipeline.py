@@ -4,12 +4,13 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from calibration.progress import Progress
+from calibration.reporter import Reporter
 from runtime import AccuracyError, BackendError, Engine
 from runtime.errors import require
 from runtime.files import write_json
 from runtime.spec import read_spec
 
+from .blueprint import Blueprint, load_blueprint
 from .checks import Checks
 from .evidence import check_evidence, evidence_folder
 from .gpu import optional_gpu
@@ -20,7 +21,6 @@ from .plan_check import PlanCheck, Reference
 from .provenance import describe_footage, note_checkpoint
 from .publish import publishing
 from .report import Report, Written
-from .source import Source, load_source
 
 PLAN = "model.plan"
 
@@ -37,14 +37,14 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
     if builder:
         check_evidence(evidence_folder(folder / PLAN))
     with publishing(folder, _names(options, builder)) as staging:
-        source = load_source(options, say)
-        checks = Checks(source, Progress(say, bars))
+        blueprint = load_blueprint(options, say)
+        checks = Checks(blueprint, Reporter(say, bars))
         try:
             files, not_written = _write_files(checks, builder, lambda name: Written(folder / name, staging / name))
         except AccuracyError as error:
             advice = " An export in FP32 may pass." if options.precision != "fp32" else ""
             raise AccuracyError(f"No engine was written.{advice} {error}") from error
-        report = _report(source, files, not_written)
+        report = _report(blueprint, files, not_written)
         write_json(staging / "model.json", report.to_json())
     for plan in foreign_plans(folder):
         say(f"{plan} is from another tool, and was left alone. Rebuild it: it does not belong to the new model.json.")
@@ -81,7 +81,7 @@ def _builder(options: Options, say: Callable[[str], None]) -> Builder | None:
 
 def _write_files(checks: Checks, builder: Builder | None, new_file: NewFile) -> tuple[list[Written], dict[str, str]]:
     """The files that passed, and the cause for each that could not be made."""
-    if checks.source.options.backend == "torch":
+    if checks.blueprint.options.backend == "torch":
         from .torch_file import write_program
 
         write_program(checks, written := new_file("model.pt2"))
@@ -94,7 +94,7 @@ def _write_files(checks: Checks, builder: Builder | None, new_file: NewFile) -> 
             try:
                 return _finish_on_gpu(checks, builder, files, new_file(PLAN))
             except AccuracyError as error:
-                checks.progress.say(str(miss := error))
+                checks.reporter.say(str(miss := error))
     raise miss
 
 
@@ -108,35 +108,35 @@ def _finish_on_gpu(
             _write_plan(checks, builder, for_gpu.draft, plan)
             files = [*files, plan]
         except BackendError as error:
-            if checks.source.options.requires_plan:
+            if checks.blueprint.options.requires_plan:
                 raise
             plan.draft.unlink(missing_ok=True)
             not_written[PLAN] = str(error)
-    if checks.source.spec.precision != "int8":  # Of INT8 graphs, a GPU runs only the plan.
+    if checks.blueprint.spec.precision != "int8":  # Of INT8 graphs, a GPU runs only the plan.
         checks.hold_on_gpu(for_gpu)
     return files, not_written
 
 
 def _write_plan(checks: Checks, builder: Builder, onnx_file: Path, written: Written) -> None:
-    checks.progress.say(f"Building the plan with {builder.library.version}.")
+    checks.reporter.say(f"Building the plan with {builder.library.version}.")
     plan = build_plan(builder, onnx_file.read_bytes(), read_spec(onnx_file))
     written.draft.write_bytes(plan.content)
 
     def gate(engine: Engine) -> None:
         checks.hold(written, engine, f"on {engine.device}")
 
-    check = PlanCheck(builder, plan, onnx_file, written, checks.source.options.device)
+    check = PlanCheck(builder, plan, onnx_file, written, checks.blueprint.options.device)
     check.run(Reference("PyTorch", lambda: checks.reference), None if plan.spec.exact else gate)
 
 
-def _report(source: Source, files: list[Written], not_written: dict[str, str]) -> Report:
+def _report(blueprint: Blueprint, files: list[Written], not_written: dict[str, str]) -> Report:
     # It also describes the plans that other tools build, so its description is that of the file which they build from.
     spec = read_spec([file for file in files if file.path.name != PLAN][-1].draft)
     return Report(
         spec=spec,
-        checkpoint=note_checkpoint(source.options.ckpt, spec),
+        checkpoint=note_checkpoint(blueprint.options.ckpt, spec),
         files=files,
         not_written=not_written,
-        non_commercial=source.network.non_commercial,
-        footage=describe_footage(source.footage, source.options.calib) if source.footage else None,
+        non_commercial=blueprint.network.non_commercial,
+        footage=describe_footage(blueprint.footage, blueprint.options.calib) if blueprint.footage else None,
     )

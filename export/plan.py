@@ -13,7 +13,7 @@ from runtime.errors import first_line, missing_extra
 from runtime.spec import Spec
 
 from .gpu import optional_gpu
-from .plan_log import LayerTypes, asked_types, check_types, tensor_bytes
+from .plan_log import LayerTypes, asked_types, check_types, of_first_profile, tensor_bytes
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Builder:
 
 @dataclass(frozen=True)
 class Plan:
-    """`layers` (the mean of its profiles) and their types come from the build log. Only TensorRT-RTX lists them.
+    """What is said of its layers comes from the build log, in which only TensorRT-RTX lists them.
 
-    `tensor_bytes` is what they read and write in a run of one clip.
+    `layers` run for one clip, and `tensor_bytes` is what they then read and write.
     """
 
     content: bytes
@@ -123,12 +123,13 @@ def _build(builder: Builder, graph: bytes, spec: Spec) -> Plan:
     layers = [line for line in log.lines if "LayerType:" in line] if library.rtx else []
     kinds = (trt.LayerType.CONVOLUTION, trt.LayerType.MATRIX_MULTIPLY)
     convolutions, linear_layers = (check_types(asked_types(trt, network, kind), layers, log.lines) for kind in kinds)
+    for_one_clip = of_first_profile(layers, config.num_optimization_profiles)
     filled_in = _with_digest(builder, bytes(content))
     return Plan(
         filled_in or bytes(content),
         spec,
-        len(layers) // max(config.num_optimization_profiles, 1) or None,
-        tensor_bytes(layers),
+        len(for_one_clip) or None,
+        tensor_bytes(for_one_clip),
         convolutions,
         linear_layers,
         has_digest=filled_in is not None,

@@ -91,7 +91,9 @@ class PlanCheck:
         }
         written.facts.append(f"runs only on {plan.spec.built_for}, and only with {plan.spec.built_by}")
         if plan.tensor_bytes:
-            written.facts.append(f"moves {plan.tensor_bytes / 1e6:.0f} MB of tensors in a run, by the build log")
+            written.facts.append(
+                f"moves {plan.tensor_bytes / 1e6:.0f} MB of tensors for one clip or frame, by the build log"
+            )
         if not plan.has_digest:
             written.unchecked.append(f"later damage to it, as {plan.spec.built_by} does not load a plan with a digest")
         for kind, types in {"convolutions": plan.convolutions, "linear layers": plan.linear_layers}.items():

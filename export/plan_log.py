@@ -19,6 +19,13 @@ _BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "Int8": 1, "UInt8": 1, 
 _TENSOR = re.compile(r"Dimensions: \[([^\]]*)\].*?Datatype: (\w+)")
 
 
+def of_first_profile(layers: Sequence[str], profiles: int) -> list[str]:
+    """The lines of the profile for one clip. The log numbers a plan's parts, and each profile has equally many."""
+    parts = [int(found[1]) if (found := re.search(r"_myl(\d+)_\d+, LayerType", line)) else 0 for line in layers]
+    each = (max(parts, default=0) + 1) / max(profiles, 1)
+    return [line for line, part in zip(layers, parts, strict=True) if part < each]
+
+
 def tensor_bytes(layers: Sequence[str]) -> int | None:
     """The size of all that these lines' layers read and write, weights included. None if the log does not say."""
     tensors = [(shape.split(","), kind) for line in layers for shape, kind in _TENSOR.findall(line) if shape]

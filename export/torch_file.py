@@ -34,24 +34,26 @@ class _Rounded(fx.Interpreter):
 
 
 def write_program(checks: Checks, written: Written) -> None:
-    checks.progress.say("Tracing the network.")
-    source, path = checks.source, written.draft
-    half = source.spec.precision == "fp16"
-    program = to_program(copy.deepcopy(source.module).half() if half else source.module, source.spec.inputs)
+    checks.reporter.say("Tracing the network.")
+    blueprint, path = checks.blueprint, written.draft
+    half = blueprint.spec.precision == "fp16"
+    program = to_program(copy.deepcopy(blueprint.module).half() if half else blueprint.module, blueprint.spec.inputs)
 
     def save(spec: Spec) -> None:
         content = io.BytesIO()  # PyTorch's own writer does not survive a full disk.
         torch.export.save(program, content, extra_files={"mam_vsod": spec.dumps()})
         path.write_bytes(content.getbuffer())
 
-    save(source.spec)
+    save(blueprint.spec)
     if half:
-        simulation = torch_engine(_Rounded(copy.deepcopy(program.module(check_guards=False)).float()).run, source.spec)
+        simulation = torch_engine(
+            _Rounded(copy.deepcopy(program.module(check_guards=False)).float()).run, blueprint.spec
+        )
         for clip in checks.range_clips:
             parity.maps_of(simulation, clip)
         checks.hold(written, simulation, SIMULATED)
     if not (spec := checks.hold_on_gpu(written)):
         with Engine(path, "cpu") as engine:
             spec = checks.hold(written, engine, ON_CPU)
-    if spec != source.spec:
+    if spec != blueprint.spec:
         save(spec)

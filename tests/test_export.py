@@ -235,13 +235,13 @@ def test_any_library_running_out_of_memory_gets_one_line(tmp_path, monkeypatch, 
             failure = passed_on(error)
         raise failure
 
-    monkeypatch.setattr(pipeline, "load_source", run_out)
+    monkeypatch.setattr(pipeline, "load_blueprint", run_out)
     assert "Memory ran out" in fails(export_main, "--backend", "onnx", "--out", tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_fault_of_ours_is_not_taken_for_a_lack_of_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "load_source", lambda *_: 1 / 0)
+    monkeypatch.setattr(pipeline, "load_blueprint", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fails(export_main, "--backend", "onnx", "--out", tmp_path)
 

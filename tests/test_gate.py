@@ -14,10 +14,10 @@ from torch import nn
 from calibration import footage
 from calibration.gate import Gate
 from calibration.layout import Layout
-from calibration.progress import SILENT
 from calibration.qdq import Quantiser
 from calibration.ranges import measure
 from calibration.repair import Sensitivity, repair
+from calibration.reporter import SILENT
 from export import bfloat16, parity
 from export.report import Written
 from mamnet.base import Anatomy

@@ -38,6 +38,7 @@ def built(exported, once):
         )
         assert result.returncode == 0, result.stderr
         assert "convolutions: 57 FP32" in result.stdout
+        assert re.search(r"runs only on sm86 sm89, and only with tensorrt_rtx 1.*\n  moves \d+ MB", result.stdout)
 
     return once("built", make) / "model.plan"
 

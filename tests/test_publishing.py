@@ -127,7 +127,7 @@ def test_every_file_of_a_real_export_is_known_as_ours(exported, data_set, tmp_pa
 )
 def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, arguments):
     monkeypatch.setattr(pipeline, "find_builder", lambda *_: "a builder")
-    monkeypatch.setattr(pipeline, "load_source", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(pipeline, "load_blueprint", lambda *_: pytest.fail("the work began"))
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(b"mine")
     assert f"{name.partition('/')[0]} was not written by" in fails(export_main, "--out", tmp_path, *arguments)

@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Progress:
+class Reporter:
     """`say` is given sentences for the user. With `bars`, long loops show how far they are on standard error."""
 
     say: Callable[[str], None] = lambda message: None
@@ -24,4 +24,4 @@ class Progress:
                 bar.advance(task)
 
 
-SILENT = Progress()
+SILENT = Reporter()

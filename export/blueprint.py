@@ -18,7 +18,7 @@ from .report import NON_COMMERCIAL
 
 
 @dataclass(frozen=True)
-class Source:
+class Blueprint:
     """`module` is the deployment form of `network`, and `spec` describes the engines that will be made of it."""
 
     options: Options
@@ -28,7 +28,7 @@ class Source:
     footage: Footage | None
 
 
-def load_source(options: Options, say: Callable[[str], None]) -> Source:
+def load_blueprint(options: Options, say: Callable[[str], None]) -> Blueprint:
     ckpt, backbone_file = (Path(path) if path else None for path in (options.ckpt, options.backbone_file))
     if ckpt is None:
         say("Using the lite network's weights, as there is no --ckpt.")
@@ -57,4 +57,4 @@ def load_source(options: Options, say: Callable[[str], None]) -> Source:
         backbone=network.backbone,
         weights=checkpoint.digest(checkpoint.state_of(network))[:16],
     )
-    return Source(options, network, module, spec, clips)
+    return Blueprint(options, network, module, spec, clips)
