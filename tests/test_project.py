@@ -8,6 +8,7 @@ import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distributions
 
 import cv2
 import numpy as np
@@ -21,6 +22,7 @@ from .helpers import BIN, ROOT, SHARED, ball, needs_shared, python, seeded_state
 from .videos import balls, read_video, write_video
 
 PACKAGES = ["runtime", "mamnet", "calibration", "export", "benchmarks"]
+LICENCES = ["LICENSE", "LICENSE-APACHE", "LICENSE-WEIGHTS"]
 
 
 def run(*command, **options):
@@ -102,16 +104,27 @@ def test_offline_the_error_says_how_to_supply_the_backbone(tmp_path, monkeypatch
     assert re.search(r"Fetch https://huggingface.co/\S+ elsewhere, and give it as --backbone-file.\n$", result.stderr)
 
 
-def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(toy, tmp_path):
+def test_the_wheel_holds_every_module_and_the_licences_and_runs_outside_the_checkout(toy, tmp_path):
     source = tmp_path / "source"
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
     wanted = {path.relative_to(source) for path in source.rglob("*") if path.is_file()}
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", *LICENCES):
         shutil.copy(ROOT / name, source)
     site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)  # By way of an sdist.
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl"))
     assert all((site / path).is_file() for path in wanted)
+    (installed,) = distributions(path=[str(site)])
+    assert installed.metadata["License-Expression"].startswith("MIT AND LicenseRef-Noncommercial-Weights")
+    assert sorted(installed.metadata.get_all("License-File")) == LICENCES
+    terms = installed.read_text("licenses/LICENSE-WEIGHTS")
+    assert "NOT FOR COMMERCIAL USE" in terms
+    assert {path.as_posix() for path in wanted if path.suffix == ".safetensors"} == set(
+        re.findall(r"mamnet/\S+", terms)
+    )
+    scripts = "from importlib.metadata import *; [script.load() for script in distribution('mam-vsod').entry_points]"
+    assert python(scripts, cwd=site).returncode == 0
     code = f"from runtime import cli; assert cli.__file__.startswith({str(site)!r}); cli.main()"
     video = write_video(tmp_path / "a.mp4", balls())
     result = python(code, video, "--engine", toy, "-o", tmp_path / "b.mp4", without=["torch"], cwd=site)
