@@ -259,11 +259,14 @@ def test_the_torch_back_end_fuses_every_convolution_with_its_relu(exported):
 
 
 def test_the_runtime_can_be_vendored_and_loads_neither_torch_nor_cuda(toy, tmp_path):
-    shutil.copytree(runtime.__path__[0], tmp_path / "app" / "vendored")
+    shutil.copytree(
+        runtime.__path__[0], tmp_path / "app" / "vendored", ignore=shutil.ignore_patterns("video", "cli.py")
+    )
     code = f"""
 from app.vendored import Engine
-assert not {{"cuda", "tensorrt_rtx", "onnxruntime", "cv2", "av"}} & set(sys.modules)
+assert not {{"cuda", "tensorrt_rtx", "onnxruntime", "cv2"}} & set(sys.modules)
 import numpy
-print(Engine({str(toy)!r}, "cpu")(numpy.zeros((4, 64, 64, 3), "uint8")).shape)"""
-    result = python(code, without=["torch", "runtime", "mamnet"], cwd=tmp_path)
-    assert result.stdout == "(4, 64, 64)\n", result.stderr
+engine, clip = Engine({str(toy)!r}, "cpu"), numpy.zeros((4, 64, 64, 3), "uint8")
+print(engine(clip).shape, engine.predict(clip[0], refine=True).shape)"""
+    result = python(code, without=["torch", "runtime", "mamnet", "av", "PIL", "typer", "rich"], cwd=tmp_path)
+    assert result.stdout == "(4, 64, 64) (64, 64)\n", result.stderr

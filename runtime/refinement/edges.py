@@ -29,8 +29,8 @@ DOUBTFUL, CLEAR = 8.0, 40.0  # The squared distance of the two colours in standa
 TOLERANCE = 0.15  # A colour that is this near to one of the two, as a share of their distance, counts as pure.
 
 _OPACITY = np.rint(255 * to_map(np.linspace(-RANGE, RANGE, 256))).astype(np.uint8)
-_STEEP = np.interp(range(256), (64, 191), (0, 255)).astype(np.uint8)
-_NEAR_HALF = np.interp(range(256), (16, 56, 199, 239), (0, 255, 255, 0)).astype(np.uint8)
+_STEEP = np.interp(range(256), (64, 191), (0, 255)).astype(np.uint8)  # What is only faint has no edge.
+_NEAR_HALF = np.interp(range(256), (16, 56, 199, 239), (0, 255, 255, 0)).astype(np.uint8)  # Blurred, an edge is grey.
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 _ROW = 1024  # OpenCV samples only at places that form a picture, of fewer than 32,768 rows and columns.
 
