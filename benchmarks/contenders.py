@@ -18,7 +18,7 @@ from runtime.backends.openvino import library as openvino
 from runtime.clips import CLIP_FRAMES
 from runtime.cuda.driver import Device
 from runtime.cuda.runner import CudaRunner
-from runtime.errors import describe, first_line
+from runtime.errors import first_line, message_for
 from runtime.spec import read_spec
 
 
@@ -63,7 +63,7 @@ class Contender:
 def cause_of(error: Exception) -> str:
     """One line on why a contender did not run."""
     if isinstance(error, MamError | ImportError | OSError):
-        return describe(error)
+        return message_for(error)
     return f"{type(error).__name__}: {first_line(error)}."
 
 

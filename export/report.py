@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import AccuracyError, MamError, describe, first_line
+from runtime.errors import AccuracyError, MamError, first_line, message_for
 from runtime.spec import REPORT_FORMAT, Spec
 
 from .parity import Difference
@@ -44,7 +44,7 @@ class Written:
         except AccuracyError:
             raise
         except Exception as error:  # The GPU libraries' errors share no base class.
-            cause = describe(error) if isinstance(error, MamError | ImportError) else f"{first_line(error)}."
+            cause = message_for(error) if isinstance(error, MamError | ImportError) else f"{first_line(error)}."
             self.unchecked.append(f"{what}. {cause}")
 
     def __str__(self) -> str:

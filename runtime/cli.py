@@ -92,7 +92,7 @@ def main(
     """Turn videos into masks, overlays, cut-outs, crops or boxes. Ctrl-C ends a live source and keeps the recording."""
     from .engine import Engine
     from .video.batch import process_all
-    from .video.job import Run, format_in, log, settings_for
+    from .video.job import VideoRun, format_in, log, settings_for
     from .video.reading.locations import location_of
     from .video.summary import Summary
 
@@ -129,7 +129,7 @@ def main(
                 summary.add(outcome)
         else:
             with Engine(engine, device, threads, library=library) as opened:
-                run = Run(source=location_of(inputs[0]), engine=opened, settings=settings, progress=progress)
+                run = VideoRun(source=location_of(inputs[0]), engine=opened, settings=settings, progress=progress)
                 summary.add_only(run, output, overwrite)
     if is_batch:
         summary.say_totals()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from .errors import BackendError, ClosedPipeError, InputError, MamError, UsageError, describe, is_out_of_memory
+from .errors import BackendError, ClosedPipeError, InputError, MamError, UsageError, is_out_of_memory, message_for
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -102,7 +102,7 @@ def command(function: Callable[..., None]) -> typer.Typer:
         except Exception as error:
             if not isinstance(error, MamError | ImportError | OSError) and not is_out_of_memory(error):
                 raise
-            say(f"error: {describe(error)}")
+            say(f"error: {message_for(error)}")
             _drop_unwritable_output()
             raise typer.Exit(exit_code_for(error)) from None
         finally:

@@ -94,7 +94,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return False
 
 
-def describe(error: BaseException) -> str:
+def message_for(error: BaseException) -> str:
     """One line for the user."""
     if not isinstance(error, MamError) and is_out_of_memory(error):
         return NO_MEMORY

@@ -29,12 +29,12 @@ class Feed(Protocol):
 def feed_for(first: Any, session: Session, output: str, refine: bool) -> Feed:
     """For a video whose first frame is `first`."""
     if refine:
-        return _Refined(session)
+        return _RefinedFeed(session)
     with session.use() as backend:
-        return _Raw(session, memory_of(first, backend), output)
+        return _RawFeed(session, memory_of(first, backend), output)
 
 
-class _Raw:
+class _RawFeed:
     def __init__(self, session: Session, memory: Memory, output: str) -> None:
         self._session, self._on_gpu = session, not isinstance(memory, HostMemory)
         self._resizer, self._mapper = resizer_for(memory), Schedule(session, memory, output).mapper()
@@ -61,7 +61,7 @@ class _Raw:
             yield resized
 
 
-class _Refined:
+class _RefinedFeed:
     def __init__(self, session: Session) -> None:
         self._size = session.spec.size
         self._refiner, self._cuts = Refiner(session), CutFinder(HostMemory())

@@ -36,7 +36,7 @@ class Schedule:
     output: str = "saliency"
 
     def mapper(self) -> Mapper[Any]:
-        return _FrameByFrame(self) if self.session.spec.stream else _ClipByClip(self)
+        return _StreamMapper(self) if self.session.spec.stream else _ClipMapper(self)
 
     def run_clips(self, clips: Array, maps: Array) -> None:
         """Fill `maps` (B, ., S, S) from `clips` (B, 4, S, S, 3)."""
@@ -131,7 +131,7 @@ class ClipQueue(Generic[Tag]):
         return zip(tags, _items(maps), strict=True)
 
 
-class _ClipByClip(Generic[Tag]):
+class _ClipMapper(Generic[Tag]):
     """A clip engine's `Mapper`."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -159,7 +159,7 @@ class _ClipByClip(Generic[Tag]):
                 yield tags[-1], self._schedule.no_motion()
 
 
-class _FrameByFrame(Generic[Tag]):
+class _StreamMapper(Generic[Tag]):
     """A stream engine's `Mapper`. A step encodes one frame, and decodes an earlier one from the states."""
 
     def __init__(self, schedule: Schedule) -> None:

@@ -6,7 +6,7 @@ import pytest
 from runtime import Engine, InputError
 from runtime.video.job import process
 from runtime.video.picture import Picture, planes
-from runtime.video.reading.decoding import Decoder
+from runtime.video.reading.decoding import VideoDecoder
 from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
 
@@ -41,8 +41,8 @@ def frames_of(path, start=None, duration=None):
 def test_the_frames_are_those_of_a_whole_run_and_few_others_are_decoded(tmp_path, monkeypatch, name, options):
     path = synthetic(tmp_path / name, *options, seconds=30, tone="r=32000")
     whole, origin = frames_of(path)
-    decoded, decode = [], Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda self, packet: decoded.append(1) or decode(self, packet))
+    decoded, decode = [], VideoDecoder.decode
+    monkeypatch.setattr(VideoDecoder, "decode", lambda self, packet: decoded.append(1) or decode(self, packet))
     for start in (0.25, 13.65, 21.15, 29.45):
         decoded.clear()
         wanted = [frame for frame in whole if start <= frame[0] - origin < start + 1]

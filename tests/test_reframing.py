@@ -13,7 +13,7 @@ from runtime.video.cuts import with_cuts_confirmed
 from runtime.video.job import process
 from runtime.video.picture import Picture, planes
 from runtime.video.reframing import look_ahead
-from runtime.video.reframing.window import Window
+from runtime.video.reframing.window import CropWindow
 from runtime.video.settings import Settings
 from runtime.video.stages import Mapped
 
@@ -52,7 +52,7 @@ def reframed(mapped, live=False, rate=25, aspect=None):
 @pytest.fixture
 def path_of(monkeypatch):
     """path_of(objects): the window's centre in each frame, given a function from seconds to (x, radius) pairs."""
-    monkeypatch.setattr(Window, "cut_out", lambda window, _, offset: offset + window.length / 2)
+    monkeypatch.setattr(CropWindow, "cut_out", lambda window, _, offset: offset + window.length / 2)
 
     def get(objects, seconds=6, times=None, cut_at=None, live=False):
         times = np.arange(25 * seconds) / 25 if times is None else times
@@ -83,7 +83,7 @@ def path_of(monkeypatch):
 )
 def test_the_window_is_the_largest_of_its_aspect(size, pixel_aspect, aspect, multiple, wanted):
     ratio = Settings("crop", aspect=aspect).aspect_ratio
-    window = Window.in_picture(picture(*size, pixel_aspect=pixel_aspect), ratio, multiple)
+    window = CropWindow.in_picture(picture(*size, pixel_aspect=pixel_aspect), ratio, multiple)
     assert (window.width, window.height) == wanted
 
 
@@ -153,7 +153,7 @@ def test_a_wild_subject_never_takes_the_window_out_of_the_frame(path_of):
 
 
 def test_someone_taller_than_the_window_keeps_their_head(monkeypatch):
-    monkeypatch.setattr(Window, "cut_out", lambda window, _, offset: offset)
+    monkeypatch.setattr(CropWindow, "cut_out", lambda window, _, offset: offset)
     saliency = np.zeros((320, 180), np.float32)
     saliency[80:110, 80:100] = saliency[110:300, 60:120] = 1
     (result,) = reframed([Mapped(picture(180, 320), saliency, False)], aspect="16:9")
@@ -167,7 +167,7 @@ def test_a_slow_pan_moves_by_parts_of_a_pixel_in_all_planes(is_vertical):
     for plane in map(turn, planes(frame)):
         plane[:] = 128 + 100 * np.sin((np.arange(plane.shape[1]) + 0.5) * 128 / plane.shape[1] / 5)
     whole = Picture(frame, 0, 1, Fraction(1), Fraction(1))
-    window = Window(32, 32, frame.width, frame.height)
+    window = CropWindow(32, 32, frame.width, frame.height)
     for offset in [0, 0.3, 40, 40.25, 40.5, 41, 41.7, 95.6, 96]:
         for plane in map(turn, planes(window.cut_out(whole, offset).frame)):
             wanted = 128 + 100 * np.sin(((np.arange(plane.shape[1]) + 0.5) * 32 / plane.shape[1] + offset) / 5)

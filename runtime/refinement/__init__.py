@@ -8,6 +8,6 @@
 from .edges import fit_edges
 from .patch import Found
 from .refiner import Refiner
-from .views import RgbView, View, Window
+from .views import FrameView, RgbView, Window
 
-__all__ = ["Found", "Refiner", "RgbView", "View", "Window", "fit_edges"]
+__all__ = ["Found", "FrameView", "Refiner", "RgbView", "Window", "fit_edges"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..images import resize
 from .screens import screen_colour, without_spill
-from .views import View, Window
+from .views import FrameView, Window
 
 CELLS = 270  # Along a side of the plane, in the coarse grid on which the two colours are estimated.
 REACH = 7  # The side of the square of cells whose colours are averaged.
@@ -20,7 +20,7 @@ LAST_RESORT = 1e-3  # The weight of a mixed cell beside a pure one. A thin stran
 
 
 def own_colours(
-    view: View, planes: list[np.ndarray], alphas: Mapping[tuple[int, ...], np.ndarray], is_rgb: bool
+    view: FrameView, planes: list[np.ndarray], alphas: Mapping[tuple[int, ...], np.ndarray], is_rgb: bool
 ) -> list[np.ndarray]:
     """The uint8 `planes` of `view`, with the object's own colours at its edge. `alphas` go by shape."""
     rims = {shape: _Rim(alpha) for shape, alpha in alphas.items()}

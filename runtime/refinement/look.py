@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .patch import Patch, to_logits
-from .views import View, Window
+from .views import FrameView, Window
 
 # Squeezed into a square, a window that is this many times as long as the frame is high hides its objects.
 LONGEST = 3
@@ -17,11 +17,11 @@ OVERLAP = 1 / 4
 class Look:
     """At `window` of `view`. What is said here of wide frames holds for tall ones, turned by a quarter."""
 
-    view: View
+    view: FrameView
     window: Window
 
     @staticmethod
-    def at_whole(view: View) -> "Look":
+    def at_whole(view: FrameView) -> "Look":
         return Look(view, Window.whole(view.shape))
 
     @property

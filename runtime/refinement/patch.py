@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from .views import View, Window
+from .views import FrameView, Window
 
 SURE = 12.0  # The largest logit. Beyond it, a float32 map is rounded too coarsely to give its logits back.
 
@@ -45,7 +45,7 @@ class Patch:
 class Found(NamedTuple):
     """A frame with its objects."""
 
-    view: View
+    view: FrameView
     patch: Patch
 
     def small_map(self, size: int) -> np.ndarray:

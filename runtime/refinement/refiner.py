@@ -9,7 +9,7 @@ from ..session import Session
 from .patch import Found
 from .second_look import second_look
 from .steadying import steadied
-from .views import View
+from .views import FrameView
 
 
 class Refiner:
@@ -21,7 +21,7 @@ class Refiner:
         self._starts_shot: deque[bool] = deque()  # For each frame that is on its way.
         self._before: Found | None = None
 
-    def push(self, view: View, after_cut: bool) -> Iterator[Found]:
+    def push(self, view: FrameView, after_cut: bool) -> Iterator[Found]:
         """Give the frames that are now complete, in order. A change of size counts as a cut."""
         starts_shot, self._shape = after_cut or view.shape != self._shape, view.shape
         self._starts_shot.append(starts_shot)

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from ..images import resize
-from .views import View, Window
+from .views import FrameView, Window
 
 VIVID = 60  # The least distance of a screen's chroma from grey. Lawns and most skies stay below it.
 EVEN = 0.9  # The share of the background that must have the screen's colour.
@@ -16,7 +16,7 @@ _SAMPLES = (48, 48)
 _WEIGHTS = np.array([[0.5, 1, 1]])  # Luma counts less, as a screen is never lit evenly.
 
 
-def screen_colour(view: View, window: Window, opacity: np.ndarray) -> np.ndarray | None:
+def screen_colour(view: FrameView, window: Window, opacity: np.ndarray) -> np.ndarray | None:
     """The Y, Cr and Cb of the background in `window`, of which `opacity` is uint8. None if it is no screen."""
     background = view.luma_chroma(window, _SAMPLES)[resize(opacity, *_SAMPLES) < 128]
     if not len(background):

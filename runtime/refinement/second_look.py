@@ -11,13 +11,13 @@ from .borders import contained
 from .following import Follower, objects_box, union, widened
 from .look import Look
 from .patch import Found, Patch
-from .views import View, Window
+from .views import FrameView, Window
 
 
 class SecondLook(Protocol):
     """Frames come back in order. As with a `Mapper`, read each result to its end before the next call."""
 
-    def push(self, view: View) -> Iterator[Found]: ...
+    def push(self, view: FrameView) -> Iterator[Found]: ...
 
     def end_shot(self) -> Iterator[Found]: ...
 
@@ -48,11 +48,11 @@ class _ClipByClip:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._size = schedule, schedule.session.spec.size
         self._queue = ClipQueue[list[Look]](schedule)
-        self._held: list[View] = []  # From the start of a clip.
+        self._held: list[FrameView] = []  # From the start of a clip.
         self._boxes: list[np.ndarray | None] = []  # Of the first frames of those clips, as far as they are known.
         self._follower: Follower | None = None
 
-    def push(self, view: View) -> Iterator[Found]:
+    def push(self, view: FrameView) -> Iterator[Found]:
         self._held.append(view)
         if len(unseen := self._unseen()) == CLIP_FRAMES:
             self._look_first(unseen)
@@ -69,10 +69,10 @@ class _ClipByClip:
     def flush(self) -> Iterator[Found]:
         return self._checked(self._queue.flush())
 
-    def _unseen(self) -> list[View]:
+    def _unseen(self) -> list[FrameView]:
         return self._held[len(self._boxes) * CLIP_FRAMES :: CLIP_FRAMES]
 
-    def _look_first(self, views: list[View]) -> None:
+    def _look_first(self, views: list[FrameView]) -> None:
         if looks := [Look.at_whole(view) for view in views]:
             self._boxes += map(objects_box, map(Look.patch, looks, self._run_now(looks)))
 
@@ -122,7 +122,7 @@ class _FrameByFrame:
         self._second: Mapper[Look] = schedule.mapper()
         self._follower: Follower | None = None
 
-    def push(self, view: View) -> Iterator[Found]:
+    def push(self, view: FrameView) -> Iterator[Found]:
         look = Look.at_whole(view)
         for before, saliency in self._first.push(look.pixels(self._size), look):
             whole = before.patch(saliency)
@@ -139,7 +139,7 @@ class _FrameByFrame:
     def flush(self) -> Iterator[Found]:
         return iter(())
 
-    def _follow(self, view: View, whole: Patch) -> Window:
+    def _follow(self, view: FrameView, whole: Patch) -> Window:
         """A shot's first frame had no window when it came, so the second look catches up with it here."""
         is_first, self._follower = not self._follower, self._follower or Follower(view.shape)
         window = self._follower.follow(objects_box(whole), 1)
@@ -147,7 +147,7 @@ class _FrameByFrame:
             self._look_closely(view, window)
         return window
 
-    def _look_closely(self, view: View, window: Window) -> list[tuple[Look, np.ndarray]]:
+    def _look_closely(self, view: FrameView, window: Window) -> list[tuple[Look, np.ndarray]]:
         look = Look(view, window)
         return list(self._second.push(look.pixels(self._size), look))
 

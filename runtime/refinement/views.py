@@ -43,7 +43,7 @@ class Window(NamedTuple):
         return plane[self.top // down : -(-self.bottom // down), self.left // across : -(-self.right // across)]
 
 
-class View(Protocol):
+class FrameView(Protocol):
     """A full-size frame. Each call gives a window of it as uint8 (height, width, 3), resized to `shape`."""
 
     @property

@@ -26,11 +26,11 @@ class Finder(Protocol):
 
 def finder_for(engine: Engine, settings: Settings) -> Finder:
     if settings.raw or settings.mode in ("boxes", "motion"):
-        return _Raw(engine, "motion" if settings.mode == "motion" else "saliency")
-    return _Refined(engine, full_size=settings.mode != "crop")
+        return _RawFinder(engine, "motion" if settings.mode == "motion" else "saliency")
+    return _RefinedFinder(engine, full_size=settings.mode != "crop")
 
 
-class _Raw:
+class _RawFinder:
     def __init__(self, engine: Engine, output: str) -> None:
         self._mapper = Schedule(engine.session, HostMemory(), output).mapper()
 
@@ -44,7 +44,7 @@ class _Raw:
         return found
 
 
-class _Refined:
+class _RefinedFinder:
     def __init__(self, engine: Engine, full_size: bool) -> None:
         self._refiner, self._size, self._full_size = Refiner(engine.session), engine.spec.size, full_size
 

@@ -15,10 +15,10 @@ from ..engine import Engine
 from ..errors import BackendError, MamError, UsageError
 from ..files import STANDARD_STREAM, StrPath, claim, remove_leftovers, scratch_in
 from .cuts import with_cuts_confirmed
+from .reading.header import Header
 from .reading.items import Items, open_input
 from .reading.locations import location_of
 from .reading.sound import Sound
-from .reading.source import Header
 from .reframing.look_ahead import reframed, window_for
 from .settings import Format, Settings, mode_for
 from .stages import Mapped, add_maps, gpu_for_codecs
@@ -53,7 +53,9 @@ def process(
     recording. For any other source they raise KeyboardInterrupt and leave nothing.
     What had to be concealed or left out, such as damaged frames or audio, is logged as a warning.
     """
-    run = Run(source=location_of(source), engine=engine, settings=settings_for(output, settings), progress=progress)
+    run = VideoRun(
+        source=location_of(source), engine=engine, settings=settings_for(output, settings), progress=progress
+    )
     return run.to(output, overwrite, stop).frames
 
 
@@ -74,7 +76,7 @@ def settings_for(output: StrPath, settings: Settings | None) -> Settings:
 
 
 @dataclass(frozen=True)
-class Written:
+class RunResult:
     """`notes` say what was left out or changed on the way."""
 
     frames: int
@@ -82,15 +84,15 @@ class Written:
     damaged_frames: int
 
 
-def _written(header: Header, sink: Sink) -> Written:
-    return Written(sink.frames, header.notes() + sink.notes(), header.damaged_frames())
+def _result_of(header: Header, sink: Sink) -> RunResult:
+    return RunResult(sink.frames, header.notes() + sink.notes(), header.damaged_frames())
 
 
 class _Stopped(Exception):
     """Ctrl-C or `stop` came before there was anything to keep."""
 
 
-def _until_stopped(work: Callable[[Stopped], Written], stop: threading.Event | None) -> Written:
+def _until_stopped(work: Callable[[Stopped], RunResult], stop: threading.Event | None) -> RunResult:
     """Ctrl-C is held back while `work` ends in good order, and then passed on if that kept nothing."""
     try:
         return interruptibly(work, stop)
@@ -99,7 +101,7 @@ def _until_stopped(work: Callable[[Stopped], Written], stop: threading.Event | N
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class VideoRun:
     """One input on its way through the engine. `settings` has a format."""
 
     source: str
@@ -107,7 +109,7 @@ class Run:
     settings: Settings
     progress: Progress = no_progress
 
-    def to(self, output: StrPath, overwrite: bool, stop: threading.Event | None = None) -> Written:
+    def to(self, output: StrPath, overwrite: bool, stop: threading.Event | None = None) -> RunResult:
         """As `process`."""
         if output == STANDARD_STREAM:
             written = _until_stopped(self._print_boxes, stop)
@@ -155,18 +157,18 @@ class Run:
         if not sink.frames or (stopped() and not header.live):
             raise _Stopped
 
-    def _print_boxes(self, stopped: Stopped) -> Written:
+    def _print_boxes(self, stopped: Stopped) -> RunResult:
         with TemporaryDirectory() as scratch:
             header, items = self.open(Path(scratch), stopped)
             self.fill(sink := BoxPrinter(header.origin), header, items, stopped)
-        return _written(header, sink)
+        return _result_of(header, sink)
 
 
 @dataclass(frozen=True)
 class Conversion:
     """A run into a file or folder. `on_complete` is given the finished output, a draft just before it gets its name."""
 
-    run: Run
+    run: VideoRun
     target: Target
     on_complete: Callable[[Path], None] = lambda output: None
 
@@ -175,17 +177,17 @@ class Conversion:
         if self.run.settings.mode == "motion":
             self.run.engine.spec.require_motion()
 
-    def write(self, stop: threading.Event | None = None) -> Written:
+    def write(self, stop: threading.Event | None = None) -> RunResult:
         """The caller holds the claim to the output."""
         self.check()
         with scratch_in(self.target.path.parent) as scratch:
             return _until_stopped(lambda stopped: self._write(scratch, stopped), stop)
 
-    def _write(self, scratch: Path, stopped: Stopped) -> Written:
+    def _write(self, scratch: Path, stopped: Stopped) -> RunResult:
         header, items = self.run.open(scratch, stopped)
         return (self._record if header.live else self._convert)(header, items, scratch, stopped)
 
-    def _convert(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> Written:
+    def _convert(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> RunResult:
         draft = scratch / "draft"
         with self._writing(), closing(self._open_sink(draft, header, items)) as sink:
             self.run.fill(sink, header, items, stopped)
@@ -193,9 +195,9 @@ class Conversion:
         self.check()
         self.on_complete(draft)
         self.target.publish(draft, scratch)
-        return _written(header, sink)
+        return _result_of(header, sink)
 
-    def _record(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> Written:
+    def _record(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> RunResult:
         """A live source cannot be read again, so it is written under its own name, and kept whatever ends it."""
         path, sink = self.target.path, None
         self.check()
@@ -218,7 +220,7 @@ class Conversion:
                 raise OSError(error.errno, f"{error.strerror}. The recording so far is kept", str(path)) from error
             raise
         self.on_complete(path)
-        return _written(header, sink)
+        return _result_of(header, sink)
 
     def _open_sink(self, path: Path, header: Header, items: Items) -> Sink:
         """If this fails, no reader will take `items` over, so they are closed here."""

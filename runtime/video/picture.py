@@ -23,7 +23,7 @@ _PRECISE = 0x4 | 0x40000 | 0x2000  # swscale's bicubic, accurate_rnd and full_ch
 class Picture:
     """`frame` is upright, progressive, SDR, 8-bit and planar, with its matrix and range stated.
 
-    It is a `View` for refinement.
+    It is a `FrameView` for refinement.
     """
 
     frame: av.VideoFrame

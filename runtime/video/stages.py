@@ -12,23 +12,21 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from ..engine import Engine
 from .finders import Finder, finder_for
 from .picture import Picture
-from .reading.sound import Sound, picture_first
-from .reading.source import Header, Source
+from .reading.items import Items
+from .reading.sound import Sound
 from .settings import Settings
 from .shots import ShotFrame, mark_cuts
-from .threads import Channel, Stopped, unless_stopped
+from .threads import Channel, Stopped
 
 DEPTH = 4
 
-Items = Generator[Picture | Sound, None, None]
 Ready = tuple[ShotFrame, Any]  # With what a `Finder` found in it.
 
 
@@ -46,27 +44,6 @@ class Mapped:
 
 def gpu_for_codecs(engine: Engine, settings: Settings) -> int | None:
     return int(engine.device.partition(":")[2]) if settings.hardware and engine.device.startswith("cuda") else None
-
-
-def open_input(
-    name: str, settings: Settings, gpu: int | None, scratch: Path, stopped: Stopped
-) -> tuple[Header, Items] | None:
-    """Read up to the first picture, unless `stopped` first. The input stays open until its items end or are closed."""
-
-    def read() -> Generator[Header | Picture | Sound, None, None]:
-        with Source(name, settings.fps, gpu) as source:
-            items = picture_first(source.read(settings.keeps_audio), source.live, scratch)
-            first = next(items)
-            assert isinstance(first, Picture)
-            yield source.header(first, settings.keeps_audio)
-            yield first
-            yield from items
-
-    def start() -> tuple[Header, Items]:
-        items = read()
-        return cast(Header, next(items)), cast(Items, items)
-
-    return unless_stopped(start, stopped)
 
 
 def add_maps(

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ..command import say
-from ..errors import ClosedPipeError, MamError, describe
+from ..errors import ClosedPipeError, MamError, message_for
 from ..files import STANDARD_STREAM, atomic, print_now, write_json
 from .batches.worker import Outcome, Status
-from .job import Run, log
+from .job import VideoRun, log
 from .reading.locations import display_name
 
 FORMAT = 1
@@ -49,14 +49,14 @@ class Summary:
             is_named = name in message or outcome.status == "stale"
             self.problems.append(f"error: {message}" if is_named else f"error: {name}: {message}")
 
-    def add_only(self, run: Run, output: str, overwrite: bool) -> None:
+    def add_only(self, run: VideoRun, output: str, overwrite: bool) -> None:
         """Do the one run that there is. Its failure is noted, and raised."""
         name, start = display_name(run.source), time.perf_counter()
         try:
             written = run.to(output, overwrite)
         except (MamError, OSError) as error:
             if not isinstance(error, ClosedPipeError):
-                self._entries.append(_Entry(input=name, output=output, status="failed", message=describe(error)))
+                self._entries.append(_Entry(input=name, output=output, status="failed", message=message_for(error)))
             raise
         counts = {"frames": written.frames, "damaged_frames": written.damaged_frames}
         self._entries.append(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...images import IMAGE_SUFFIXES, list_images
-from ..reading.discovery import survey
+from ..reading.discovery import not_a_plain_file, survey
 from ..reading.locations import is_file, is_folder, is_local, real_path, stem_of
 from ..settings import Settings
 from ..stills.sequences import is_sequence
@@ -51,7 +51,7 @@ def plan_tasks(inputs: Sequence[str], folder: Path, settings: Settings, is_done:
             photos |= {_absolute(path): place / stem_of(str(path)) for path in files}
     photos = {source: place for source, place in photos.items() if source not in places}
     for source in [source for source in photos if not is_file(source)]:  # Opening a pipe would wait for ever.
-        unreadable[source] = f"{source} is not a plain file, or is a broken link. Replace or remove it."
+        unreadable[source] = not_a_plain_file(source)
         failing += name_outputs({source: photos.pop(source)}, folder, settings)
     tasks = name_outputs(places | photos, folder, settings, photos)
     problems = _clashes_with_inputs(tasks, {Path(source).parent for source in photos})

@@ -9,9 +9,9 @@ from typing import Literal
 
 from ...backends import Library
 from ...engine import Engine
-from ...errors import MamError, describe, first_line
+from ...errors import MamError, first_line, message_for
 from ...files import BusyError, claim
-from ..job import Conversion, Progress, Run, no_progress
+from ..job import Conversion, Progress, VideoRun, no_progress
 from ..reading.locations import is_url
 from ..settings import Settings
 from ..writing.target import Target
@@ -74,7 +74,7 @@ class Worker:
                 target = Target(task.output, task.is_folder, self.overwrite)
                 settings = replace(self.settings, format=task.format)
                 on_complete = partial(record.write, record.stamp_input())
-                run = Run(source=task.source, engine=engine, settings=settings, progress=progress)
+                run = VideoRun(source=task.source, engine=engine, settings=settings, progress=progress)
                 written = Conversion(run, target, on_complete).write()
         except Exception as error:
             return _failure(task, error)
@@ -98,7 +98,7 @@ def in_two_rounds(run: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Seq
 
 def _failure(task: Task, error: Exception) -> Outcome:
     if isinstance(error, MamError | OSError):
-        message = describe(error)
+        message = message_for(error)
     else:  # Another library's message may quote any part of a URL.
         message = type(error).__name__ + ("" if is_url(task.source) else f": {first_line(error)}")
     return Outcome(task, "failed", message, busy=isinstance(error, BusyError))

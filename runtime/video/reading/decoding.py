@@ -23,7 +23,7 @@ _MOST_HELD_FRAMES = 33  # By a decoder's threads and its reordering together.
 _MOST_KEPT_BYTES = 2**24
 
 
-class Decoded(NamedTuple):
+class DecodedFrame(NamedTuple):
     """The times are in the stream's ticks. One `frame` may be shown at several times."""
 
     frame: av.VideoFrame
@@ -53,7 +53,7 @@ class _RecentPackets:
                 self._count, self._bytes = self._count - 1, self._bytes - old.size
 
 
-class Decoder:
+class VideoDecoder:
     """`tick` is a frame's usual duration. Unless `live`, the frame before stands in for one that cannot be decoded."""
 
     def __init__(self, stream: av.VideoStream, tick: int, live: bool) -> None:
@@ -71,7 +71,7 @@ class Decoder:
         self._awaited: list[int] = []  # In order, the times of the packets that have given no frame yet.
         self._flagged: deque[bool] = deque([False, False], 2)  # Whether the latest packets are said to lack a part.
         self._recent = _RecentPackets()
-        self._last: Decoded | None = None
+        self._last: DecodedFrame | None = None
         self._last_packet: av.Packet | None = None
         self._failures = self._concealed = self._incomplete = 0
 
@@ -90,7 +90,7 @@ class Decoder:
     def ends_within_a_packet(self) -> bool:
         return bool(self._last_packet and self._last_packet.is_corrupt)
 
-    def decode(self, packet: av.Packet) -> Iterator[Decoded]:
+    def decode(self, packet: av.Packet) -> Iterator[DecodedFrame]:
         """An empty packet without a time marks the end."""
         if packet.size:
             self._note(packet)
@@ -143,7 +143,7 @@ class Decoder:
                 return lenient.decode(packet)
         return []
 
-    def _show(self, frame: av.VideoFrame) -> Iterator[Decoded]:
+    def _show(self, frame: av.VideoFrame) -> Iterator[DecodedFrame]:
         self._recent.without_frame.discard(frame.pts)
         self._concealed += frame.is_corrupt
         pts, awaited = frame.pts, self._awaited
@@ -158,10 +158,10 @@ class Decoder:
             passed = bisect_left(awaited, pts)
             yield from self._stand_ins(awaited[:passed], self._last.frame if self._last else frame, pts)
             del awaited[: passed + (awaited[passed : passed + 1] == [pts])]
-        self._last = Decoded(frame, pts, frame.duration)
+        self._last = DecodedFrame(frame, pts, frame.duration)
         yield self._last
 
-    def _stand_ins(self, times: list[int], frame: av.VideoFrame, next_time: int | None) -> Iterator[Decoded]:
+    def _stand_ins(self, times: list[int], frame: av.VideoFrame, next_time: int | None) -> Iterator[DecodedFrame]:
         """Only after damage: other packets give no frame either, such as a second field or one without a change."""
         if self._live or not (self._failures or self._concealed):
             return
@@ -169,10 +169,10 @@ class Decoder:
             neighbours = (self._last and self._last.pts, next_time)
             if all(other is None or abs(time - other) > 0.6 * self._tick for other in neighbours):
                 self._concealed += 1
-                self._last = Decoded(frame, time, self._tick)
+                self._last = DecodedFrame(frame, time, self._tick)
                 yield self._last
 
-    def _recover_the_end(self) -> Iterator[Decoded]:
+    def _recover_the_end(self) -> Iterator[DecodedFrame]:
         """After an error in the last packets, PyAV cannot be asked for the frames that the decoder's threads hold.
 
         So those packets are decoded once more, and their frames are pushed out by repeats of a key frame.

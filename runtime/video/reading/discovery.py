@@ -143,3 +143,8 @@ def _may_be_folder(path: Path) -> bool:
 
 def _unreadable(path: Path, error: OSError) -> str:
     return f"{path} cannot be read ({error.strerror}). Check its permissions and links, or move it away."
+
+
+def not_a_plain_file(picture: Path | str) -> str:
+    """The message for a pipe, device or broken link that is named like a picture."""
+    return f"{picture} is not a plain file, or is a broken link. Replace or remove it."

@@ -7,8 +7,9 @@ from typing import cast
 from ..picture import Picture
 from ..settings import Settings
 from ..threads import Stopped, unless_stopped
+from .header import Header
 from .sound import Sound, picture_first
-from .source import Header, Source
+from .source import Source
 
 Items = Generator[Picture | Sound, None, None]
 

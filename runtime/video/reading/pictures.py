@@ -13,7 +13,7 @@ from ..picture import FULL, RGB, Picture, planes
 from ..stills.opening import animation_format, head_of, is_heif
 from ..stills.reader import facts_of, read_animation, read_still
 from ..stills.sequences import is_sequence
-from .discovery import left_out_of
+from .discovery import left_out_of, not_a_plain_file
 from .stamps import files_of
 
 _MILLISECOND = Fraction(1, 1000)
@@ -84,5 +84,5 @@ def _frame_files(folder: Path) -> list[Path]:
     if not files:
         raise InputError(f"There are no images in {folder}. Check the path.")
     if odd := next((path for path in files if not path.is_file()), None):  # Opening a pipe would wait for ever.
-        raise InputError(f"{odd} is not a plain file, or is a broken link. Replace or remove it.")
+        raise InputError(not_a_plain_file(odd))
     return files

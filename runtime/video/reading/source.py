@@ -2,10 +2,8 @@
 
 import math
 import re
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -14,49 +12,24 @@ from av.container import InputContainer
 from av.format import Flags
 
 from ...errors import InputError
-from ..limits import check_size
 from ..picture import Picture
-from .containers import all_packets, explaining_a_late_index, has_flag, open_container, reading, video_stream
-from .decoding import Decoded, Decoder
-from .display import Display
-from .excerpt import Excerpt, from_key_frame, seconds_of
-from .length import Tally
+from .container_reader import ContainerReader, damaged
+from .containers import has_flag, open_container, video_stream
+from .excerpt import Excerpt
+from .header import Header
 from .locations import display_name, is_file, is_folder, is_local
 from .pictures import PictureFiles, is_picture_file
 from .sound import Sound
-from .sound_forms import CHANGEABLE_FORMATS, Form, forms_of
+from .sound_forms import CHANGEABLE_FORMATS, forms_of
 from .stamps import Listing, listing_of
-from .timeline import Timed, Timeline, next_pts, start_of
+from .timeline import start_of
 from .truncation import has_broken_blocks
 
 FRAME_RATE = 25  # Of inputs that state none.
 
 # In these, a seek lands on a key frame before the time that is asked for.
 _INDEXED_FORMATS = ("mov", "matroska", "avi")
-_LATEST_SEEK = 1e9  # Seconds. FFmpeg counts microseconds in 64 bits.
 _DOWNLOAD = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Header:
-    """What an output must know before it opens. The `audio` streams may be used only while their input is open.
-
-    `origin` is the input's time, in seconds, that becomes zero. `sound_forms` has the forms that each audio stream
-    takes, or is None if they cannot be known. `notes` and `damaged_frames` are asked once the input has ended.
-    """
-
-    name: str
-    live: bool
-    rate: Fraction
-    has_pauses: bool  # Its frames may come at uneven steps.
-    frames: int | None
-    audio: list[av.AudioStream]
-    sound_forms: dict[int, set[Form]] | None
-    first: Picture
-    origin: Fraction
-    excerpt: Excerpt | None
-    notes: Callable[[], list[str]]
-    damaged_frames: Callable[[], int]
 
 
 class Source:
@@ -76,11 +49,9 @@ class Source:
         self._listing = self._list()
         self._container: InputContainer | None = None
         self._files: PictureFiles | None = None
-        self._decoder: Decoder | None = None
+        self._reader: ContainerReader | None = None
         self._has_pauses = False
         self._excerpt: Excerpt | None = None
-        self._has_sought = False
-        self._decode_from: float | None = None  # A time on the input's clock.
         if is_folder(source) or (is_file(source) and is_picture_file(Path(source))):
             self._files = PictureFiles(Path(source), self.rate, fps is not None)
             self.frames = self._files.frames
@@ -102,6 +73,7 @@ class Source:
         usual, mean = stream.base_rate, stream.average_rate
         self._has_pauses = not (usual and mean and abs(mean / usual - 1) < 0.01)
         self.frames = stream.frames or (round(self.seconds * self.rate) if self.seconds else None)
+        self._reader = ContainerReader(container, self.name, self.rate, self.live)
 
     def __enter__(self) -> "Source":
         return self
@@ -116,39 +88,20 @@ class Source:
             return
         self._excerpt = excerpt = Excerpt(self.name, start, duration, self.rate)
         self.frames = excerpt.frames_of(self.frames)
-        if not start or self.live or not self._container:
+        if not start or self.live or not (self._container and self._reader):
             return
         is_indexed = self._listing and self._container.format.name.startswith(_INDEXED_FORMATS)
         # Only the first picture says for certain where an input begins.
         with Source(self._location) as scout:
-            first = scout._time_of_first_picture()
+            assert scout._reader
+            first = scout._reader.time_of_first_picture()
             excerpt.input_origin = self._origin(first)
             # Early enough for reordered frames, the deinterlacer and sound.
-            self._decode_from = float(excerpt.input_origin) + start - max(1, 4 / float(self.rate))
-            if self._decode_from > first and is_indexed:
-                earlier = scout._key_frame_before(self._decode_from) - 0.5
+            self._reader.decode_from = decode_from = float(excerpt.input_origin) + start - max(1, 4 / float(self.rate))
+            if decode_from > first and is_indexed:
+                earlier = scout._reader.key_frame_before(decode_from) - 0.5
                 if earlier > first:
-                    self._seek(earlier)
-
-    def _time_of_first_picture(self) -> Fraction:
-        assert self._container
-        stream = video_stream(self._container, self.name)
-        time_base, tick = self._clock_of(stream)
-        first = next(self._decode(self._container, stream, Decoder(stream, tick, self.live), with_sound=False))
-        assert isinstance(first, Decoded)
-        return next_pts(first.pts, None, tick) * time_base
-
-    def _clock_of(self, stream: av.VideoStream) -> tuple[Fraction, int]:
-        """The seconds in a tick, and the ticks in a usual frame."""
-        time_base = Fraction(stream.time_base or 1 / self.rate)
-        return time_base, max(round(1 / (self.rate * time_base)), 1)
-
-    def _key_frame_before(self, seconds: float) -> float:
-        assert self._container
-        self._seek(seconds)
-        with reading(self.name):
-            packet = next(self._container.demux(video_stream(self._container, self.name)))
-        return min(seconds_of(packet) or 0, seconds)
+                    self._reader.seek(earlier)
 
     def header(self, first: Picture, with_sound: bool) -> Header:
         forms = None
@@ -187,7 +140,7 @@ class Source:
 
     def damaged_frames(self) -> int:
         """Among those that were read so far."""
-        return self._decoder.damaged if self._decoder else 0
+        return self._reader.damaged_frames() if self._reader else 0
 
     def notes(self) -> list[str]:
         """What was concealed or left out so far, as sentences for the user."""
@@ -198,9 +151,9 @@ class Source:
     def pictures(self, start: float = 0) -> Generator[Picture, None, None]:
         """Every frame in order, from `start` seconds into a video. For sampling: a broadcast may begin later."""
         first_time = -math.inf
-        if start and self._container:
+        if start and self._container and self._reader:
             first_time = start + (self._container.start_time or 0) / av.time_base
-            self._seek(first_time)
+            self._reader.seek(first_time)
         for item in self.read():
             if isinstance(item, Picture) and item.seconds >= first_time - item.time_base / 2:
                 yield item
@@ -224,23 +177,12 @@ class Source:
         if self._files:
             yield from self._files.read(float(self._excerpt.start) if self._excerpt else 0)
             return
-        assert self._container
-        stream = video_stream(self._container, self.name)
-        time_base, tick = self._clock_of(stream)
-        self._decoder = Decoder(stream, tick, self.live)
-        decoded = self._decode(self._container, stream, self._decoder, with_sound)
-        shown = self._show(stream, decoded, time_base, tick)
-        yield from shown if self.live else _until_the_next(shown, _stated_end(stream), tick)
+        assert self._reader
+        yield from self._reader.read(with_sound)
         if self._path and self._listing:
             with self._path.open("rb") as file:
                 if has_broken_blocks(file):
-                    raise _damaged(self.name)
-
-    def _seek(self, seconds: float) -> None:
-        assert self._container
-        with reading(self.name):
-            self._container.seek(int(min(seconds, _LATEST_SEEK) * av.time_base))
-        self._has_sought = True
+                    raise damaged(self.name)
 
     def _list(self) -> Listing | None:
         """None for a pipe, a device, a URL, or a file that is gone."""
@@ -261,105 +203,3 @@ class Source:
             check()  # A change is the better explanation of any damage.
             raise
         check()
-
-    def _show(
-        self, stream: av.VideoStream, decoded: Iterator[Decoded | Sound], time_base: Fraction, tick: int
-    ) -> Iterator[Picture | Sound]:
-        name, display = self.name, Display(stream.codec_context.name)
-        aspect = Fraction(stream.sample_aspect_ratio or 1)
-        times: deque[tuple[int, int]] = deque()
-        last: tuple[int, int] | None = None
-
-        def pictures(frames: Iterator[av.VideoFrame]) -> Iterator[Picture]:
-            with reading(name):
-                for frame in frames:
-                    yield Picture(frame, *times.popleft(), time_base, 1 / aspect if display.transposed else aspect)
-
-        for item in decoded:
-            if isinstance(item, Sound):
-                yield item
-                continue
-            check_size(name, item.frame.width, item.frame.height)
-            times.append(last := (next_pts(item.pts, last, tick), item.duration or tick))
-            yield from pictures(display.push(item.frame))
-        yield from pictures(display.flush())
-
-    def _decode(
-        self, container: InputContainer, stream: av.VideoStream, decoder: Decoder, with_sound: bool
-    ) -> Iterator[Decoded | Sound]:
-        name = self.name
-        # A recording of a broadcast starts anywhere, and a player shows it from its first key frame.
-        started, has_frames = container.format.name != "mpegts", False
-        tally = Tally(container, stream)
-        packets = self._packets(container, stream, tally)
-        if self._decode_from is not None:
-            packets = from_key_frame(packets, stream.index, self._decode_from)
-        # FFmpeg reads through a pipe to an index at the end, and then cannot go back to the first frame.
-        may_need_to_go_back = self.live and stream.frames and container.format.name.startswith("mov")
-        with reading(name), explaining_a_late_index(name, lambda: bool(may_need_to_go_back and not has_frames)):
-            for packet in packets:
-                if packet.stream.index != stream.index:
-                    if with_sound and packet.size:
-                        yield Sound(packet.stream.index, packet)
-                elif started := started or packet.is_keyframe:
-                    for decoded in decoder.decode(packet):
-                        has_frames = True
-                        yield decoded
-        if not has_frames:
-            raise InputError(f"{name} holds no frame that can be decoded. Copy or download it again.")
-        # A broadcast or a DVD's stream states no length, and may be cut anywhere.
-        is_cut_off = decoder.ends_within_a_packet and not has_flag(container, Flags.ts_discont)
-        if not self.live and (is_cut_off or decoder.ends_in_zeros):
-            raise _damaged(name)
-        if not self._has_sought and (shortfall := tally.shortfall()):
-            raise InputError(
-                f"{name} is not whole: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
-            )
-
-    def _packets(self, container: InputContainer, video: av.VideoStream, tally: Tally) -> Iterator[av.Packet]:
-        """Video and audio, with repaired timestamps. Audio counts even where it is not kept, so all modes agree."""
-
-        def timed() -> Iterator[Timed[av.Packet]]:
-            for packet in all_packets(container):
-                tally.add(packet)
-                index, is_video = packet.stream.index, packet.stream.index == video.index
-                if not is_video and packet.stream.type != "audio":
-                    continue
-                if packet.dts is None or not packet.time_base:
-                    yield Timed(packet, index, None)
-                    continue
-                unit, shown = float(packet.time_base), max(packet.dts, packet.dts if packet.pts is None else packet.pts)
-                duration = (packet.duration or 0) * unit or (1 / float(self.rate) if is_video else 0)
-                is_key_frame = is_video and packet.is_keyframe
-                yield Timed(packet, index, packet.dts * unit, end=shown * unit + duration, is_key_frame=is_key_frame)
-
-        may_leap = self.live or has_flag(container, Flags.ts_discont)
-        for packet, shift in Timeline[av.Packet](may_leap).repair(timed()):
-            if shift and packet.time_base:
-                ticks = round(shift / packet.time_base)
-                packet.pts, packet.dts = (None if time is None else time + ticks for time in (packet.pts, packet.dts))
-            yield packet
-
-
-def _until_the_next(items: Iterator[Picture | Sound], end: int | None, tick: int) -> Iterator[Picture | Sound]:
-    """Make each picture last until the next, and the last until `end`. A packet's own duration may be another's."""
-    held: Picture | None = None
-    for item in items:
-        if isinstance(item, Sound):
-            yield item
-            continue
-        if held:
-            yield replace(held, duration=item.pts - held.pts)
-        held = item
-    if held:
-        yield held if end is None else replace(held, duration=end - held.pts if end > held.pts else tick)
-
-
-def _stated_end(stream: av.VideoStream) -> int | None:
-    """Only MP4 and MOV state it exactly, and only where their index is whole."""
-    is_exact = stream.container.format.name.startswith("mov") and stream.frames and stream.duration
-    return (stream.start_time or 0) + (stream.duration or 0) if is_exact else None
-
-
-def _damaged(name: str) -> InputError:
-    return InputError(f"{name} is truncated or damaged. Copy it again, or repair it by transcoding with FFmpeg.")

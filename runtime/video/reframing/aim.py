@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from .window import Window
+from .window import CropWindow
 
 MOST_PLACES = 257
 ALONG, ACROSS = 192, 64  # The size at which a map is read, along the window's way and across it.
@@ -28,7 +28,7 @@ class Rating(NamedTuple):
 class Aim:
     """`offsets` are the places where a `window` may rest: even numbers of pixels, with the centre among them."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: CropWindow) -> None:
         self._is_vertical = window.is_vertical
         self.offsets = 2 * np.unique(np.linspace(0, window.travel // 2, MOST_PLACES).round())
         # From here on, distances are in window lengths.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .aim import Aim
-from .window import Window
+from .window import CropWindow
 
 TOLERANCE = 0.02  # A place that misses this much more than the best is as good.
 PATIENCE = 1.0  # Seconds for which the window waits where it lost its subject.
@@ -48,7 +48,7 @@ class _Step:
 class Camera:
     """It `see`s each frame's map, and is asked for that frame's `offset` about `look_ahead` seconds later."""
 
-    def __init__(self, window: Window, look_ahead: float) -> None:
+    def __init__(self, window: CropWindow, look_ahead: float) -> None:
         self._aim, self._length = Aim(window), window.length
         self._gaps = np.diff(self._aim.places, prepend=0)
         self._smallest_move = min(SMALLEST_MOVE * window.length, window.travel / 4)

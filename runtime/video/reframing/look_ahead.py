@@ -6,12 +6,12 @@ from dataclasses import replace
 from fractions import Fraction
 
 from ..picture import Picture
+from ..reading.header import Header
 from ..reading.sound import Sound
-from ..reading.source import Header
 from ..settings import Settings
 from ..stages import Mapped
 from .camera import Camera
-from .window import Window
+from .window import CropWindow
 
 LOOK_AHEAD, LIVE_LOOK_AHEAD = 2.0, 0.3  # Seconds.
 MOST_HELD_BYTES = 2**28  # 86 frames of 1080p video, or 21 of 4K.
@@ -21,7 +21,7 @@ MOST_HELD_FRAMES = 240
 class _Shot:
     """The pictures of one shot that have been seen and are not cropped yet."""
 
-    def __init__(self, window: Window, first: Picture, look_ahead: float, rate: Fraction) -> None:
+    def __init__(self, window: CropWindow, first: Picture, look_ahead: float, rate: Fraction) -> None:
         self.window = window
         frame_bytes = sum(plane.buffer_size for plane in first.frame.planes)
         self._most_held = min(MOST_HELD_BYTES // frame_bytes, MOST_HELD_FRAMES)
@@ -46,9 +46,9 @@ class _Shot:
         return replace(mapped, picture=self.window.cut_out(mapped.picture, offset))
 
 
-def window_for(picture: Picture, settings: Settings) -> Window:
+def window_for(picture: Picture, settings: Settings) -> CropWindow:
     """A video's sides are even, since many players take no others."""
-    return Window.in_picture(picture, settings.aspect_ratio, 1 if settings.format == "png" else 2)
+    return CropWindow.in_picture(picture, settings.aspect_ratio, 1 if settings.format == "png" else 2)
 
 
 def reframed(results: Iterable[Mapped | Sound], settings: Settings, header: Header) -> Iterator[Mapped | Sound]:

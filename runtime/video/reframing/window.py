@@ -14,7 +14,7 @@ _UNSEEN_SHIFT = 0.01  # Pixels.
 
 
 @dataclass(frozen=True)
-class Window:
+class CropWindow:
     """The largest rectangle of an aspect in a frame, in stored pixels. It spans one side and slides along the other."""
 
     width: int
@@ -23,21 +23,21 @@ class Window:
     frame_height: int
 
     @staticmethod
-    def in_picture(picture: Picture, aspect: Fraction, multiple: int) -> "Window":
+    def in_picture(picture: Picture, aspect: Fraction, multiple: int) -> "CropWindow":
         """Its sides are a `multiple`, unless the picture has this aspect already and is kept whole."""
         width, height = picture.frame.width, picture.frame.height
         shape = aspect / picture.pixel_aspect
         if abs(height * shape - width) <= 1 or abs(width / shape - height) <= 1:
-            return Window(width, height, width, height)
+            return CropWindow(width, height, width, height)
 
         def fitted(wanted: Fraction | int, side: int) -> int:
             return max(min(round(wanted / multiple), side // multiple), 1) * multiple if side >= multiple else side
 
         if height * shape < width:
             rows = fitted(height, height)
-            return Window(fitted(rows * shape, width), rows, width, height)
+            return CropWindow(fitted(rows * shape, width), rows, width, height)
         columns = fitted(width, width)
-        return Window(columns, fitted(columns / shape, height), width, height)
+        return CropWindow(columns, fitted(columns / shape, height), width, height)
 
     @property
     def is_vertical(self) -> bool:

@@ -10,8 +10,8 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
+from ..reading.header import Header
 from ..reading.sound_forms import SoundDecoder
-from ..reading.source import Header
 
 SAMPLE_RATE = 48000
 DRIFT = 0.1  # Seconds by which sound may stray from its timestamps before silence is added or sound is dropped.

@@ -11,8 +11,8 @@ import av
 
 from ...errors import InputError
 from ..picture import BT601, BT709, LIMITED, RGB
+from ..reading.header import Header
 from ..reading.sound import Sound
-from ..reading.source import Header
 from ..settings import Settings
 from ..stages import Mapped
 from .audio import add_track
