@@ -110,3 +110,9 @@ def test_nothing_is_declared_that_is_not_used(imported):
 def test_a_package_whose_insides_we_use_has_an_upper_bound(name):
     (bounds,) = {requirement.specifier for requirement in declared("all") if requirement.name == name}
     assert "<" in {bound.operator for bound in bounds}
+
+
+@pytest.mark.parametrize(("name", "last"), [("av", "17.1.0"), ("onnxruntime", "1.23.2"), ("openvino", "2026.4.1")])
+def test_the_cpu_extra_admits_the_last_release_for_python_3_10(name, last):
+    (requirement,) = [requirement for requirement in declared("cpu") if requirement.name == name]
+    assert last in requirement.specifier

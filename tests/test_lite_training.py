@@ -20,6 +20,7 @@ from mamnet.training.lite.cache import FeatureCache
 from mamnet.training.lite.course import LiteCourse
 from mamnet.training.lite.views import View
 from mamnet.training.precision import Fp32ConvOnCpu
+from mamnet.training.progress import counted
 from mamnet.training.ranks import Ranks
 from mamnet.training.recipe import TrainingSettings
 from mamnet.training.teacher import Teacher, _share_out
@@ -140,7 +141,7 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
     def wait_for_a_line(*_):
         for _ in range(1000):
             lines.extend(capsys.readouterr().err.splitlines())
-            if "Labelling the footage: 0/32" in lines:
+            if lines[-1:] == ["Labelling the footage: 0/32"]:
                 return
             time.sleep(0.01)
         pytest.fail(f"The log has only {lines}")
@@ -148,7 +149,8 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
     (network := Redness()).register_forward_pre_hook(wait_for_a_line)
     with progress_bar() as bar:
         Teacher(network, TrainingSettings(footage / "out", videos=(footage,), size=64), CPU).label_footage(0, bar)
-    assert network.calls == 8
+        assert (network.calls, bar.tasks) == (8, [])  # A task that stayed would be logged until the run ends.
+        assert [bar.tasks[0].completed for _ in counted("abc", 3, "Letters", bar)] == [0, 1, 2]
 
 
 @torch.no_grad()

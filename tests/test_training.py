@@ -21,7 +21,7 @@ from mamnet.training.recipe import RECIPES, TrainingSettings
 from runtime import InputError
 from runtime.command import progress_bar
 
-from .helpers import BIN, ball, fails, invoke, noise, reference, write_image
+from .helpers import BIN, ball, fails, invoke, noise, python, reference, write_image
 
 QUIET = progress_bar(quiet=True)
 
@@ -206,6 +206,11 @@ def test_sparse_and_empty_labels_are_counted(data_set, tmp_path):
 def test_a_bad_option_is_bad_usage(tmp_path, options):
     result = invoke(main, "--images", tmp_path, "--out", tmp_path / "out", *options)
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1), result.output
+
+
+def test_without_its_packages_the_command_names_the_train_extra(tmp_path):
+    code, absent = "from mamnet.training.cli import main; main()", ["torch", "tensorboard", "py_sod_metrics"]
+    assert "Install the train extra" in python(code, "--videos", tmp_path, "--out", tmp_path, without=absent).stderr
 
 
 def test_a_new_run_never_replaces_a_checkpoint(data_set, tmp_path):

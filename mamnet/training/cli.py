@@ -50,6 +50,7 @@ def main(
         epochs=epochs, batch=batch, lr=lr, minutes=minutes, holdout=holdout, seed=seed, network=network,
         teacher=teacher, teacher_backbone_file=teacher_backbone_file, shallow_file=shallow_file, cache=cache,
     )  # fmt: skip
+    require("tensorboard")  # First, since only its error names the train extra, which brings all the rest.
     require("py_sod_metrics")  # Without it, the run would fail only at the end of its first epoch.
     from .loop import train
     from .step_log import StepLog

@@ -14,6 +14,7 @@ from runtime.video.stills.reader import read_still
 
 from ..datasets import Video, find_videos
 from ..labels import read_mask
+from .progress import counted
 from .recipe import TrainingSettings
 
 MOST_HELD_OUT = 200
@@ -137,7 +138,7 @@ def _inspect_all(videos: list[Video], bar: Progress) -> dict[Path, Extent]:
     frames = [frame for video in videos for frame in video.frames]
     labels = [label for video in videos for label in video.labels]
     with ThreadPoolExecutor() as pool:
-        extents = list(bar.track(pool.map(_inspect, frames, labels), len(frames), description="Reading the data"))
+        extents = list(counted(pool.map(_inspect, frames, labels), len(frames), "Reading frames", bar))
     return {label: extent for label, extent in zip(labels, extents, strict=True) if label and extent}
 
 

@@ -25,6 +25,7 @@ from ..datasets import Video
 from ..disk import file_identity, name_for, require_room
 from ..footage import find_sources, most_clips, sample_clips
 from .precision import mixed_precision
+from .progress import counted
 from .recipe import TrainingSettings
 
 FORMAT = 1
@@ -52,8 +53,7 @@ class Teacher:
         if settings.minutes and self.device.type == "cpu":
             total = min(math.ceil(CLIPS_PER_MINUTE * settings.minutes), total)
         sources = [_without_labels(source) for source in find_sources(settings.videos, most=max(total, 2))]
-        counting = bar.add_task("Measuring the videos", total=len(sources), unit="a second")
-        counts = _share_out(total, [most_clips(source) for source in bar.track(sources, task_id=counting)])
+        counts = _share_out(total, list(counted(map(most_clips, sources), len(sources), "Measuring videos", bar)))
         digest = checkpoint.digest(checkpoint.state_of(self.network))
         work = [
             (source, count, self._folder(source, count, digest)) for source, count in zip(sources, counts, strict=True)
