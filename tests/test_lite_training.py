@@ -138,10 +138,10 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
     monkeypatch.setattr(progress, "SHORTEST_PAUSE", 0.01)
     lines = []
 
-    def wait_for_a_line(*_):
+    def wait_for_a_line(network, _):
         for _ in range(1000):
             lines.extend(capsys.readouterr().err.splitlines())
-            if lines[-1:] == ["Labelling the footage: 0/32"]:
+            if any(line.startswith(f"Labelling the footage: {4 * network.calls}/32") for line in lines):
                 return
             time.sleep(0.01)
         pytest.fail(f"The log has only {lines}")
