@@ -97,6 +97,25 @@ def test_an_object_is_found_as_it_comes_and_leaves_no_ghost_however_fast_it_is(s
     assert min(map(overlap, maps[9:], alphas[9:])) > 0.95
 
 
+@pytest.mark.parametrize("spec", [CLIP, replace(CLIP, network="lite"), STREAM])
+@pytest.mark.parametrize(("length", "present"), [(12, range(9, 12)), (20, range(9, 11)), (20, range(5, 20))])
+def test_a_second_object_far_from_the_first_is_there_at_once_however_briefly(spec, length, present):
+    shape, key_frame = (120, 200), 1
+    scenes = [discs(shape, (30, 30, 15), *[(165, 90, 12)] * (t in present)) for t in range(length)]
+    engine = seeing(spec)
+    if spec.has_key_frames:  # Such an engine finds only what is near an object of the clip's key frame.
+        run = engine.backend.run
+
+        def near_the_key_frames(inputs):
+            outputs = run(inputs)
+            outputs["saliency"][0] *= cv2.dilate(outputs["saliency"][0, key_frame], np.ones((9, 9)))
+            return outputs
+
+        engine.backend.run = near_the_key_frames
+    maps = refined(engine, [frame for frame, _ in scenes])
+    assert [t for t in range(length) if maps[t, 90, 165] > 0.5] == list(present)
+
+
 def test_a_faint_map_has_no_seam_at_the_windows_border():
     frame, _ = discs(SHAPE, (200, 120, 60))
     saliency = seeing(see=lambda pixels: np.maximum(redness(pixels), 0.3)).predict(frame, refine=True)
@@ -184,9 +203,9 @@ def test_an_edge_has_no_steps_even_where_colours_cannot_help():
 
 
 def too_generous(pixels):
-    """As a network is: its mask stands a little outside the object, and fills narrow gaps."""
+    """As a network is: its mask stands a little outside the object, and fills narrow gaps, but is less sure there."""
     closed = cv2.morphologyEx(redness(pixels), cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))
-    return cv2.dilate(closed, np.ones((2, 2), np.uint8))
+    return np.maximum(redness(pixels), 0.99 * cv2.dilate(closed, np.ones((2, 2), np.uint8)))
 
 
 @pytest.mark.parametrize("motion_blur", [1, 25])
@@ -223,6 +242,21 @@ def test_an_object_that_has_some_of_the_screens_tint_keeps_its_colour(tmp_path, 
     cut_out = cv2.imread(str(tmp_path / "b.png"), cv2.IMREAD_UNCHANGED)
     assert (cut_out[..., 3] > 127).sum() == pytest.approx(np.pi * 120**2, rel=0.01)
     assert np.abs(cut_out[cut_out[..., 3] > 0][:, 2::-1] - np.array(colour)).max() < 8
+
+
+@pytest.mark.parametrize(("screen", "shirt"), [(GREEN, (16, 170, 70)), ((20, 110, 210), (36, 110, 195))])
+def test_clothes_of_the_screens_or_the_skys_colour_get_no_holes_and_keep_it(tmp_path, screen, shirt):
+    def see(pixels):
+        return np.float32(pixels[..., 0] > screen[0] + 8)
+
+    frame, alpha = discs((480, 640), (300, 240, 120), behind=np.float32(screen))
+    frame[200:280][alpha[200:280] > 0] = shirt
+    write_image(tmp_path / "a.png", frame)
+    process(tmp_path / "a.png", tmp_path / "b.png", seeing(see=see), Settings("cutout"))
+    inside = cv2.erode(alpha, np.ones((15, 15))) == 1
+    cut_out = cv2.imread(str(tmp_path / "b.png"), cv2.IMREAD_UNCHANGED)[inside]
+    assert cut_out[:, 3].min() == 255
+    assert (np.abs(cut_out[:, 2::-1] - frame[inside].astype(int)).max(1) > 20).mean() < 0.005
 
 
 def test_the_old_background_leaves_no_fringe_on_a_soft_edge(tmp_path):

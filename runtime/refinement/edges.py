@@ -13,11 +13,12 @@ import numpy as np
 from ..images import resize
 from .following import widened
 from .patch import Found, Patch, to_map
-from .screens import key, screen_colour
+from .screens import keyed, screen_colour
 from .views import Window
 
 SMOOTHING = 0.6  # Of the logits, in their own pixels. It takes out the pattern of the network's last layer.
 RANGE = 8.0  # The logits that are kept apart in 8 bits. The map is 0 or 255 beyond them.
+CERTAIN = 7.5  # The logit from which a pixel is the object's, though it has a screen's colour.
 FAINTEST = -6.0  # The logit of an opacity of 1 in 255.
 CELLS = 192  # Along a side of the window, in the coarse grid on which colours are compared.
 SMALLEST_CELL = 1.5  # Pixels.
@@ -28,7 +29,9 @@ NOISE = (6.0, 2.0, 2.0)  # Grey levels that luma and chroma vary by in any case.
 DOUBTFUL, CLEAR = 8.0, 40.0  # The squared distance of the two colours in standard deviations, from no trust to full.
 TOLERANCE = 0.15  # A colour that is this near to one of the two, as a share of their distance, counts as pure.
 
-_OPACITY = np.rint(255 * to_map(np.linspace(-RANGE, RANGE, 256))).astype(np.uint8)
+_LOGITS = np.linspace(-RANGE, RANGE, 256)
+_OPACITY = np.rint(255 * to_map(_LOGITS)).astype(np.uint8)
+_CERTAINTY = np.interp(_LOGITS, (CERTAIN - 1, CERTAIN), (0, 255)).astype(np.uint8)
 _STEEP = np.interp(range(256), (64, 191), (0, 255)).astype(np.uint8)  # What is only faint has no edge.
 _NEAR_HALF = np.interp(range(256), (16, 56, 199, 239), (0, 255, 255, 0)).astype(np.uint8)  # Blurred, an edge is grey.
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
@@ -47,9 +50,11 @@ def fit_edges(found: Found) -> np.ndarray:
     box = widened(patch.in_frame(*occupied), np.full(2, cell * (REACH / 2 + BAND)))
     window = Window.covering(box, view.shape)
     grid = max(round(window.shape[0] / cell), 1), max(round(window.shape[1] / cell), 1)
-    opacity, colours = _enlarged(patch, window), view.luma_chroma(window, window.shape)
+    levels, colours = _enlarged(patch, window), view.luma_chroma(window, window.shape)
+    opacity = cv2.LUT(levels, _OPACITY)
     if (screen := screen_colour(view, window, opacity)) is not None:
-        cv2.min(opacity, key(colours, screen), opacity)
+        logit_size = np.sqrt(np.prod(patch.window.shape) / patch.logits.size)
+        cv2.min(opacity, keyed(colours, screen, cv2.LUT(levels, _CERTAINTY), logit_size), opacity)
     if rules := _colour_rules(resize(colours, *grid), resize(opacity, *grid)):
         _apply(rules, colours, opacity)
     result[window.slices] = opacity
@@ -57,11 +62,11 @@ def fit_edges(found: Found) -> np.ndarray:
 
 
 def _enlarged(patch: Patch, window: Window) -> np.ndarray:
-    """The network's own opacity of each pixel of `window`."""
+    """The logit of each pixel of `window`, as a uint8 index into `_LOGITS`."""
     levels = cv2.convertScaleAbs(np.maximum(patch.logits + RANGE, 0), alpha=255 / 2 / RANGE)
     whole = np.zeros(np.maximum(patch.window[2:], window[2:])[::-1], np.uint8)
     whole[patch.window.slices] = cv2.resize(levels, patch.window.shape[::-1], interpolation=cv2.INTER_CUBIC)
-    return cv2.LUT(whole[window.slices], _OPACITY)
+    return whole[window.slices]
 
 
 class _Rules(NamedTuple):

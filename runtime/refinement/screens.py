@@ -1,4 +1,4 @@
-"""A green or blue screen: keying it out of gaps too narrow for the network, and its tint out of soft edges."""
+"""A green or blue screen: keying it out of gaps that the network has filled, and its tint out of soft edges."""
 
 import cv2
 import numpy as np
@@ -6,12 +6,15 @@ import numpy as np
 from ..images import resize
 from .views import FrameView, Window
 
-VIVID = 60  # The least distance of a screen's chroma from grey. Lawns and most skies stay below it.
+VIVID = 60  # The least distance of a screen's chroma from grey. A deep blue sky or sea reaches it too.
 EVEN = 0.9  # The share of the background that must have the screen's colour.
 SAME, OTHER = 0.2, 0.5  # The distances from that colour, as shares of its vividness, at which the key starts and ends.
-SPILL = 3  # How far into the object the screen's tint is removed, in cells of the grid.
+NARROW = 1.5  # The network's pixels. It may not see a gap that is narrower.
+NEAR = 7  # Times that width: the side of the square around a wider piece of that colour in which lines are kept too.
+CELLS = 480  # Along the frame's longer side, in the grid on which the tint is measured.
+SPILL = 4  # Cells. The screen's tint is removed this far into the object.
+AROUND = 27  # The side of the square of cells in which the object's own tint is measured.
 
-_GRID = (160, 160)
 _SAMPLES = (48, 48)
 _WEIGHTS = np.array([[0.5, 1, 1]])  # Luma counts less, as a screen is never lit evenly.
 
@@ -23,10 +26,22 @@ def screen_colour(view: FrameView, window: Window, opacity: np.ndarray) -> np.nd
         return None
     colour = np.median(background, 0)
     is_green_or_blue = colour[1] < 128 and _vividness(colour) >= VIVID
-    return colour if is_green_or_blue and (key(background[None], colour) < 128).mean() >= EVEN else None
+    return colour if is_green_or_blue and (_key(background[None], colour) < 128).mean() >= EVEN else None
 
 
-def key(colours: np.ndarray, screen: np.ndarray) -> np.ndarray:
+def keyed(colours: np.ndarray, screen: np.ndarray, certainty: np.ndarray, logit_size: float) -> np.ndarray:
+    """The most opacity that each pixel's colour allows. `logit_size` is that of the network's pixels, in these.
+
+    Clothes may have the screen's colour too. So where the network has a `certainty` of 255, only lone lines of that
+    colour are keyed out, which are gaps too narrow for it to see.
+    """
+    key, side = _key(colours, screen), 2 * round(NARROW * logit_size / 2) + 1
+    worn = cv2.erode(cv2.min(certainty, cv2.compare(key, 255, cv2.CMP_LT)), np.ones((side, side), np.uint8))
+    near_worn = cv2.dilate(worn, np.ones((NEAR * side, NEAR * side), np.uint8))
+    return cv2.max(key, cv2.min(certainty, near_worn))
+
+
+def _key(colours: np.ndarray, screen: np.ndarray) -> np.ndarray:
     """uint8 (H, W) for `colours` (H, W, 3): 0 where they are the screen's, and 255 where they are clearly not."""
     distances = np.abs(np.arange(256)[:, None] - screen) * _WEIGHTS
     distance = cv2.transform(cv2.LUT(colours, distances[:, None].astype(np.uint8)), np.ones((1, 3)))
@@ -53,9 +68,11 @@ def without_spill(planes: list[np.ndarray], opacity: np.ndarray, screen: np.ndar
 
 def _spilt(share: np.ndarray, opacity: np.ndarray) -> np.ndarray:
     """Of each pixel's uint8 `share` of the screen's tint, what is near the edge and more than the object has within."""
-    within = cv2.erode(resize(opacity, *_GRID), np.ones((2 * SPILL + 1, 2 * SPILL + 1), np.uint8))
-    weight, around = within / np.float32(255), (4 * SPILL + 3, 4 * SPILL + 3)
-    own = cv2.blur(resize(share, *_GRID) * weight, around) / (cv2.blur(weight, around) + 1e-3)
+    cell = max(max(opacity.shape) / CELLS, 2)
+    grid = [max(round(side / cell), 1) for side in opacity.shape]
+    within = cv2.erode(resize(opacity, *grid), np.ones((2 * SPILL + 1, 2 * SPILL + 1), np.uint8))
+    weight, around = np.float32(within == 255), (AROUND, AROUND)
+    own = cv2.blur(resize(share, *grid) * weight, around) / (cv2.blur(weight, around) + 1e-3)
     excess = cv2.subtract(share, resize(cv2.convertScaleAbs(own), *share.shape))
     return cv2.multiply(excess, resize(cv2.blur(255 - within, (3, 3)), *share.shape), scale=1 / 255)
 

@@ -1,7 +1,7 @@
 """Finding the objects in the whole frame, and then running the engine again on a window around them."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,8 +10,12 @@ from ..schedule import ClipQueue, Mapper, Schedule
 from .borders import contained
 from .following import Follower, objects_box, union, widened
 from .look import Look
+from .newcomers import has_news, thumbnail_of
 from .patch import Found, Patch
 from .views import FrameView, Window
+
+KEY_FRAME = 1  # An engine with key frames finds in a clip only what this frame of it shows.
+MOST_OUTSIDE = 0.1  # The share of the objects' area that may lie outside a stream engine's window.
 
 
 class SecondLook(Protocol):
@@ -38,18 +42,27 @@ def _trusted(look: Look, saliency: np.ndarray) -> Patch | None:
     return kept if kept and kept.logits.max() > 0 else None
 
 
+class _Glimpse(NamedTuple):
+    """What the first look found in a frame, and the thumbnail of the frame whose objects it could find."""
+
+    box: np.ndarray | None
+    known: np.ndarray
+
+
 class _ClipByClip:
     """The first look sees only each clip's first frame, four of them in one run, and a shot's last frame.
 
     So it adds a quarter to the work. A clip's window holds the objects as they are at its start and at the next one's.
+    Only a clip in which something new shows outside that window gets a first look of its own.
     No window depends on a second look, so those can run in any batches.
     """
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._size = schedule, schedule.session.spec.size
+        self._has_key_frames = schedule.session.spec.has_key_frames
         self._queue = ClipQueue[list[Look]](schedule)
         self._held: list[FrameView] = []  # From the start of a clip.
-        self._boxes: list[np.ndarray | None] = []  # Of the first frames of those clips, as far as they are known.
+        self._glimpses: list[_Glimpse] = []  # Of the first frames of those clips, as far as they were looked at.
         self._follower: Follower | None = None
 
     def push(self, view: FrameView) -> Iterator[Found]:
@@ -62,27 +75,44 @@ class _ClipByClip:
         if self._held:
             ends_on_a_first_frame = len(self._held) % CLIP_FRAMES == 1
             self._look_first(self._unseen() + ([] if ends_on_a_first_frame else self._held[-1:]))
-            self._boxes += self._boxes[-1:] if ends_on_a_first_frame else []
+            self._glimpses += self._glimpses[-1:] if ends_on_a_first_frame else []
             yield from self._look_closely()
-        self._boxes, self._follower = [], None
+        self._glimpses, self._follower = [], None
 
     def flush(self) -> Iterator[Found]:
         return self._checked(self._queue.flush())
 
     def _unseen(self) -> list[FrameView]:
-        return self._held[len(self._boxes) * CLIP_FRAMES :: CLIP_FRAMES]
+        return self._held[len(self._glimpses) * CLIP_FRAMES :: CLIP_FRAMES]
 
     def _look_first(self, views: list[FrameView]) -> None:
-        if looks := [Look.at_whole(view) for view in views]:
-            self._boxes += map(objects_box, map(Look.patch, looks, self._run_now(looks)))
+        if not views:
+            return
+        if self._has_key_frames:
+            known = [thumbnail_of(padded(views)[KEY_FRAME])] * len(views)
+        else:
+            known = list(map(thumbnail_of, views))
+        self._glimpses += map(_Glimpse, self._boxes_in(views), known)
+
+    def _boxes_in(self, views: list[FrameView]) -> list[np.ndarray | None]:
+        looks = [Look.at_whole(view) for view in views]
+        return list(map(objects_box, map(Look.patch, looks, self._run_now(looks))))
 
     def _look_closely(self) -> Iterator[Found]:
-        while len(self._boxes) > 1:
+        while len(self._glimpses) > 1:
             views, self._held = self._held[:CLIP_FRAMES], self._held[CLIP_FRAMES:]
-            self._follower = self._follower or Follower(views[0].shape)
-            window = self._follower.follow(union(self._boxes.pop(0), self._boxes[0]), CLIP_FRAMES)
+            window = self._follow(views, self._glimpses.pop(0), self._glimpses[0])
             looks = [Look(view, window) for view in views]
             yield from self._checked(self._queue.push(self._clip(looks), looks))
+
+    def _follow(self, views: list[FrameView], start: _Glimpse, end: _Glimpse) -> Window:
+        """The window for one clip."""
+        self._follower = self._follower or Follower(views[0].shape)
+        window = self._follower.follow(box := union(start.box, end.box), CLIP_FRAMES)
+        unseen = [padded(views)[KEY_FRAME]] if self._has_key_frames else views[1:]
+        if any(has_news(view, start.known, window) for view in unseen):
+            return self._follower.follow(union(box, *self._boxes_in(views)), 0)
+        return window
 
     def _checked(self, done: Iterator[tuple[list[Look], np.ndarray]]) -> Iterator[Found]:
         for looks, maps in done:
@@ -153,4 +183,14 @@ class _FrameByFrame:
 
 
 def _choose(whole: Patch, done: list[tuple[Look, np.ndarray]]) -> list[Found]:
-    return [Found(look.view, _trusted(look, saliency) or whole) for look, saliency in done]
+    """The first look stands in for a second that is not trusted, or whose window lacks an object that has just come."""
+    return [
+        Found(look.view, (_holds_the_objects(look.window, whole) and _trusted(look, saliency)) or whole)
+        for look, saliency in done
+    ]
+
+
+def _holds_the_objects(window: Window, whole: Patch) -> bool:
+    solid = whole.logits > 0
+    inside = solid[window.scaled(whole.window.shape, solid.shape).slices]
+    return bool(inside.sum() >= (1 - MOST_OUTSIDE) * solid.sum())

@@ -37,6 +37,11 @@ class Window(NamedTuple):
     def slices(self) -> tuple[slice, slice]:
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
+    def scaled(self, shape: tuple[int, ...], new_shape: tuple[int, ...]) -> "Window":
+        """Where it lies once its frame is resized from `shape` to `new_shape`."""
+        scale = np.divide(new_shape, shape)[::-1]
+        return Window(*np.rint(np.tile(scale, 2) * self).astype(int).tolist())
+
     def of_plane(self, plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Its part of a plane of a frame of this `shape`. The plane may be subsampled."""
         down, across = (-(-full // own) for full, own in zip(shape, plane.shape, strict=True))
