@@ -208,7 +208,7 @@ FORKING = """
 import os, signal, numpy
 from runtime import Engine, MamError
 
-path, library = sys.argv[1], sys.argv[2]
+path, library = sys.argv[1], None if sys.argv[2] == "default" else sys.argv[2]
 engine, clip = Engine(path, "cpu", 2, library), numpy.zeros((4, 32, 32, 3), "uint8")
 expected = engine(clip)
 actions = {
@@ -232,9 +232,11 @@ assert numpy.array_equal(engine(clip), expected)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize(("library", "outcome"), [("onnxruntime", "True"), ("openvino", "refused")])
+@pytest.mark.parametrize(
+    ("library", "outcome"), [("onnxruntime", "True"), ("openvino", "refused"), ("default", "True")]
+)
 def test_a_forked_child_works_or_is_refused_and_always_ends(exported, library, outcome):
-    if not importlib.util.find_spec(library):
+    if library != "default" and not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
     result = python(FORKING, exported(size=32) / "model.onnx", library)
     assert result.returncode == 0, result.stderr

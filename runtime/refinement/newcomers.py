@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from .flow import flow_between, moved
+from ..flow import flow_between, moved
 from .views import FrameView, Window
 
 SIDE = 64  # Of a square frame's thumbnail. Other frames' have about the same area.

@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
+from ..flow import flow_between, moved
 from ..images import resize
-from .flow import flow_between, moved
 from .patch import SURE, Found, Patch
 
 SIDE = 144  # Of the pictures between which the flow is found.

@@ -10,6 +10,7 @@ import numpy as np
 from ...errors import InputError
 from ...images import resize
 from ...scenes import is_cut
+from ..fast_motion import is_only_motion
 from .reader import Facts, facts_of, read_still
 
 SAMPLED_PAIRS = 12
@@ -34,5 +35,6 @@ def is_sequence(files: Sequence[Path], video_wanted: bool = False) -> bool:
     readable, cuts = list(facts), []
     for index in np.linspace(0, len(readable) - 2, min(len(readable) - 1, SAMPLED_PAIRS)).round().astype(int):
         with suppress(InputError, OSError):
-            cuts.append(is_cut(*(resize(read_still(path), _SIDE, _SIDE) for path in readable[index : index + 2])))
+            pair = [resize(read_still(path), _SIDE, _SIDE) for path in readable[index : index + 2]]
+            cuts.append(is_cut(*pair) and not is_only_motion(*pair))
     return 2 * sum(cuts) < len(cuts)

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from ..images import resize
+from .images import resize
 
 
 def flow_between(now: np.ndarray, then: np.ndarray) -> np.ndarray:
