@@ -11,7 +11,7 @@ from typing import Any
 
 from . import digest
 from .clips import CLIP_FRAMES
-from .errors import InputError
+from .errors import InputError, UsageError
 
 FORMAT = 2
 REPORT_FORMAT = 1  # Of model.json.
@@ -29,7 +29,7 @@ _GET_IT_AGAIN = "Copy or export it again."
 
 def check_size(size: int, smallest: int = 32) -> None:
     if size % 32 or not smallest <= size <= MAX_SIZE:
-        raise InputError(f"--size is {size}. Give a multiple of 32 from {smallest} to {MAX_SIZE}.")
+        raise UsageError(f"--size is {size}. Give a multiple of 32 from {smallest} to {MAX_SIZE}.")
 
 
 @dataclass(frozen=True)

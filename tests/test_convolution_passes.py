@@ -64,7 +64,7 @@ def test_winograd_rewrites_plain_convolutions_and_changes_no_result(monkeypatch,
     for seed in range(8 if kind in PLAIN else 2):
         model, x = onnx_convolution(seed, (PLAIN | ODDITIES)[kind] | ({} if kind in PLAIN else {"size": (12, 12)}))
         (expected,) = cpu_session(model.SerializeToString(), 1).run(None, {"x": x})
-        winograd.use_winograd(graph := library.core().read_model(model.SerializeToString(), b""))
+        winograd.use_winograd(graph := library.core().read_model(model.SerializeToString(), b""), 2 + seed // 2 % 2)
         result = library.core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
         np.testing.assert_allclose(result, expected, atol=1e-4)
         assert kind not in PLAIN or all(node.get_type_name() != "Convolution" for node in graph.get_ops())

@@ -30,8 +30,8 @@ def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: 
         graph = openvino.read_model(model) if isinstance(model, Path) else openvino.read_model(model, b"")
         spec.require_tensors(_shapes(graph, spec), name)
         graph.reshape({key: list(tensor.at(1)) for key, tensor in spec.inputs.items()})
-        if spec.precision != "int8" and not bfloat16:  # With fewer digits, it would lose too many of them.
-            use_winograd(graph)
+        if spec.precision != "int8":
+            use_winograd(graph, tile=2 if bfloat16 else 3)
         request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
     one_at_a_time = threading.Lock()
 

@@ -1,10 +1,10 @@
-"""Wide 3x3 convolutions by Winograd's F(3, 3) along each row: 5 products for three pixels, rather than 9.
+"""Wide 3x3 convolutions by Winograd's method along each row: a tile of n pixels takes n + 2 products, rather than 3n.
 
 OpenVINO has no such kernel, so this spells it out. GPUs do better on the plain convolution, which is why it happens
 when a file is opened and not when it is exported. Along both axes it would take much more memory for the weights.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,25 +14,19 @@ LEAST_CHANNELS = 256  # With fewer, moving the pixels costs about what the produ
 LEAST_PIXELS = 256  # Of a frame. With fewer, the time saved is not worth the larger weights' memory.
 WIDEST = 40  # A row is transformed by one dense matrix, whose cost grows with the square of its length.
 
-_TILE, _PRODUCTS = 3, 5
-_POINTS = np.array([0, 1, -1, 2.0])  # And infinity.
 _PLAIN = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [1, 1], "pads_end": [1, 1]}
 
 
-def _evaluation(terms: int) -> np.ndarray:
-    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]]).astype(np.float32)
+def use_winograd(graph: Any, tile: Literal[2, 3]) -> None:
+    """In place, on the floating-point convolutions that gain from it. The graph's shapes are fixed.
 
-
-_FROM_WEIGHT, _FROM_TILE, _TO_OUTPUT = _evaluation(3), np.linalg.inv(_evaluation(_PRODUCTS)).T, _evaluation(_TILE).T
-
-
-def use_winograd(graph: Any) -> None:
-    """In place, on the floating-point convolutions that gain from it. The graph's shapes are fixed."""
+    The larger `tile` saves more products, and its weights take more memory.
+    """
     for node in graph.get_ordered_ops():
         if _is_plain_3x3(node):
             _, channels, height, width = node.input(0).get_shape()
             if channels >= LEAST_CHANNELS and height * width >= LEAST_PIXELS and width <= WIDEST:
-                _rewrite(node)
+                _rewrite(node, tile)
 
 
 def _is_plain_3x3(node: Any) -> bool:
@@ -45,16 +39,17 @@ def _is_plain_3x3(node: Any) -> bool:
     )
 
 
-def _rewrite(conv: Any) -> None:
+def _rewrite(conv: Any, tile: int) -> None:
     ops, weight = openvino().opset13, conv.input_value(1).get_node().data
     frames, inputs, height, width = conv.input(0).get_shape()
-    outputs, tiles = len(weight), -(-width // _TILE)
-    from_row = np.zeros((tiles, _PRODUCTS, tiles * _TILE + 2), np.float32)
-    for tile in range(tiles):
-        from_row[tile, :, tile * _TILE :][:, :_PRODUCTS] = _FROM_TILE
-    from_row = from_row.reshape(tiles * _PRODUCTS, -1)[:, 1 : width + 1]  # The padding is zeros, so it needs no column.
-    to_row = np.kron(np.eye(tiles, dtype=np.float32), _TO_OUTPUT)[:width]
-    kernels = (_FROM_WEIGHT @ weight.reshape(-1, 3).T.astype(np.float32, copy=False)).reshape(-1, outputs, inputs, 1, 3)
+    outputs, tiles, products = len(weight), -(-width // tile), tile + 2
+    from_row = np.zeros((tiles, products, tiles * tile + 2), np.float32)
+    for index in range(tiles):
+        from_row[index, :, index * tile :][:, :products] = np.linalg.inv(_evaluation(products, products)).T
+    from_row = from_row.reshape(tiles * products, -1)[:, 1 : width + 1]  # The padding is zeros, so it needs no column.
+    to_row = np.kron(np.eye(tiles, dtype=np.float32), _evaluation(tile, products).T)[:width]
+    taps = weight.reshape(-1, 3).T.astype(np.float32, copy=False)
+    kernels = (_evaluation(3, products) @ taps).reshape(products, outputs, inputs, 1, 3)
 
     def constant(values: np.ndarray) -> Any:
         return ops.constant(np.ascontiguousarray(values, np.float32))
@@ -67,10 +62,10 @@ def _rewrite(conv: Any) -> None:
 
     # In an FP16 graph too, the new weights keep all their digits. OpenVINO computes that in FP32, and drops the casts.
     x = ops.matmul(constant(from_row), as_rows(ops.convert(conv.input_value(0), np.float32), width), False, False)
-    # Each of the five products is a group. Rows lie end to end, since the kernels are slow on short ones.
+    # Each of a tile's products is a group. Rows lie end to end, since the kernels are slow on short ones.
     x = as_images(x, 1, height * tiles)
     x = ops.group_convolution(x, constant(kernels), [1, 1], [0, tiles], [0, tiles], [1, tiles])
-    x = ops.matmul(constant(to_row), as_rows(x, tiles * _PRODUCTS), False, False)
+    x = ops.matmul(constant(to_row), as_rows(x, tiles * products), False, False)
     # Done on the rows, the bias and the ReLU become part of that product.
     last = conv
     if (add := _only_reader(last, "Add")) and (bias := _bias_in(add, outputs)) is not None:
@@ -78,6 +73,12 @@ def _rewrite(conv: Any) -> None:
     if relu := _only_reader(last, "Relu"):
         last, x = relu, ops.relu(x)
     last.output(0).replace(ops.convert(as_images(x, height, width), weight.dtype).output(0))
+
+
+def _evaluation(terms: int, points: int) -> np.ndarray:
+    """From a polynomial's coefficients to its values at so many points, of which the last is infinity."""
+    finite = np.vander([0, 1, -1, 2][: points - 1], terms, increasing=True)
+    return np.vstack([finite, np.eye(terms)[-1]]).astype(np.float32)
 
 
 def _stored(node: Any, index: int) -> np.ndarray | None:
