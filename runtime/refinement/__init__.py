@@ -2,7 +2,8 @@
 
     frames -> `second_look` (`following` picks the window) -> `steadying` -> `edges` -> full-size maps
 
-`foreground` then takes the old background out of the colours at those edges, for a cut-out.
+`newcomers` notices what enters outside that window, and `screens` handles green and blue backgrounds.
+`foreground` then takes the old background out of the colours at the edges, for a cut-out.
 """
 
 from .edges import fit_edges

@@ -17,7 +17,7 @@ from .screens import keyed, screen_colour
 from .views import Window
 
 SMOOTHING = 0.6  # Of the logits, in their own pixels. It takes out the pattern of the network's last layer.
-RANGE = 8.0  # The logits that are kept apart in 8 bits. The map is 0 or 255 beyond them.
+RANGE = 8.0  # Logits from minus this to plus this are stored in 8 bits. The map is 0 or 255 beyond them.
 CERTAIN = 7.5  # The logit from which a pixel is the object's, though it has a screen's colour.
 FAINTEST = -6.0  # The logit of an opacity of 1 in 255.
 CELLS = 192  # Along a side of the window, in the coarse grid on which colours are compared.
@@ -32,10 +32,11 @@ TOLERANCE = 0.15  # A colour that is this near to one of the two, as a share of 
 _LOGITS = np.linspace(-RANGE, RANGE, 256)
 _OPACITY = np.rint(255 * to_map(_LOGITS)).astype(np.uint8)
 _CERTAINTY = np.interp(_LOGITS, (CERTAIN - 1, CERTAIN), (0, 255)).astype(np.uint8)
-_STEEP = np.interp(range(256), (64, 191), (0, 255)).astype(np.uint8)  # What is only faint has no edge.
-_NEAR_HALF = np.interp(range(256), (16, 56, 199, 239), (0, 255, 255, 0)).astype(np.uint8)  # Blurred, an edge is grey.
+# The first table drops faint opacities, which make no edge. The second picks the greys that a blurred edge has.
+_STEEP = np.interp(range(256), (64, 191), (0, 255)).astype(np.uint8)
+_NEAR_HALF = np.interp(range(256), (16, 56, 199, 239), (0, 255, 255, 0)).astype(np.uint8)
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
-_ROW = 1024  # OpenCV samples only at places that form a picture, of fewer than 32,768 rows and columns.
+_ROW = 1024  # cv2.remap takes fewer than 32,768 places a row, so the band's pixels are laid out in rows of this many.
 
 
 def fit_edges(found: Found) -> np.ndarray:

@@ -9,8 +9,8 @@ from .views import FrameView, Window
 VIVID = 60  # The least distance of a screen's chroma from grey. A deep blue sky or sea reaches it too.
 EVEN = 0.9  # The share of the background that must have the screen's colour.
 SAME, OTHER = 0.2, 0.5  # The distances from that colour, as shares of its vividness, at which the key starts and ends.
-NARROW = 1.5  # The network's pixels. It may not see a gap that is narrower.
-NEAR = 7  # Times that width: the side of the square around a wider piece of that colour in which lines are kept too.
+NARROW = 1.5  # In the network's pixels: the width below which it may not see a gap.
+NEAR = 7  # In those widths: the side of the square around clothes of the screen's colour in which lines stay too.
 CELLS = 480  # Along the frame's longer side, in the grid on which the tint is measured.
 SPILL = 4  # Cells. The screen's tint is removed this far into the object.
 AROUND = 27  # The side of the square of cells in which the object's own tint is measured.
@@ -30,7 +30,7 @@ def screen_colour(view: FrameView, window: Window, opacity: np.ndarray) -> np.nd
 
 
 def keyed(colours: np.ndarray, screen: np.ndarray, certainty: np.ndarray, logit_size: float) -> np.ndarray:
-    """The most opacity that each pixel's colour allows. `logit_size` is that of the network's pixels, in these.
+    """The most opacity that each pixel's colour allows. One of the network's pixels is `logit_size` of these wide.
 
     Clothes may have the screen's colour too. So where the network has a `certainty` of 255, only lone lines of that
     colour are keyed out, which are gaps too narrow for it to see.

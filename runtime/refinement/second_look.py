@@ -34,7 +34,7 @@ def second_look(schedule: Schedule) -> SecondLook:
 
 
 def _trusted(look: Look, saliency: np.ndarray) -> Patch | None:
-    """None if the window has lost its objects, or cuts through one."""
+    """The patch of a second look. None if its window has lost its objects, or cuts through one."""
     patch = look.patch(saliency)
     if look.is_whole:
         return patch
@@ -75,6 +75,7 @@ class _ClipByClip:
         if self._held:
             ends_on_a_first_frame = len(self._held) % CLIP_FRAMES == 1
             self._look_first(self._unseen() + ([] if ends_on_a_first_frame else self._held[-1:]))
+            # Every clip needs a glimpse at its end too. For a clip of one frame, that is the one at its start.
             self._glimpses += self._glimpses[-1:] if ends_on_a_first_frame else []
             yield from self._look_closely()
         self._glimpses, self._follower = [], None
@@ -135,7 +136,7 @@ class _ClipByClip:
 
 
 def _wider(look: Look) -> list[Window]:
-    """The windows to try if a look is not trusted: twice its own, and then the whole frame, which always is."""
+    """The windows to try if a look is not trusted: twice its own, and then the whole frame, which is always trusted."""
     twice = widened(np.array(look.window), np.array(look.window.shape[::-1]) / 2)
     return [Window.covering(twice, look.view.shape), Window.whole(look.view.shape)]
 

@@ -48,13 +48,13 @@ class ContainerReader:
         self._has_sought = True
 
     def time_of_first_picture(self) -> Fraction:
-        """This uses up the reader's place in the input."""
+        """It reads on in the input, so ask a spare reader."""
         first = next(self._decode(with_sound=False))
         assert isinstance(first, DecodedFrame)
         return next_pts(first.pts, None, self._tick) * self._time_base
 
     def key_frame_before(self, seconds: float) -> float:
-        """This uses up the reader's place in the input."""
+        """It moves about in the input, so ask a spare reader."""
         self.seek(seconds)
         with reading(self._name):
             packet = next(self._container.demux(self._stream))
