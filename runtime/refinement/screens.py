@@ -36,7 +36,7 @@ def keyed(colours: np.ndarray, screen: np.ndarray, certainty: np.ndarray, logit_
     colour are keyed out, which are gaps too narrow for it to see.
     """
     key, side = _key(colours, screen), 2 * round(NARROW * logit_size / 2) + 1
-    worn = cv2.erode(cv2.min(certainty, cv2.compare(key, 255, cv2.CMP_LT)), np.ones((side, side), np.uint8))
+    worn = cv2.erode(certainty * (key < 255), np.ones((side, side), np.uint8))
     near_worn = cv2.dilate(worn, np.ones((NEAR * side, NEAR * side), np.uint8))
     return cv2.max(key, cv2.min(certainty, near_worn))
 
@@ -71,7 +71,7 @@ def _spilt(share: np.ndarray, opacity: np.ndarray) -> np.ndarray:
     cell = max(max(opacity.shape) / CELLS, 2)
     grid = [max(round(side / cell), 1) for side in opacity.shape]
     within = cv2.erode(resize(opacity, *grid), np.ones((2 * SPILL + 1, 2 * SPILL + 1), np.uint8))
-    weight, around = np.float32(within == 255), (AROUND, AROUND)
+    weight, around = (within == 255).astype(np.float32), (AROUND, AROUND)
     own = cv2.blur(resize(share, *grid) * weight, around) / (cv2.blur(weight, around) + 1e-3)
     excess = cv2.subtract(share, resize(cv2.convertScaleAbs(own), *share.shape))
     return cv2.multiply(excess, resize(cv2.blur(255 - within, (3, 3)), *share.shape), scale=1 / 255)
