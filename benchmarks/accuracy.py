@@ -78,7 +78,7 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: 
     from runtime.backends.pytorch import eager_runner
     from runtime.spec import Spec, check_size
 
-    from .reference import Reference
+    from .reference import ReferenceModule
 
     check_size(size)
     check_device(device)
@@ -86,7 +86,7 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: 
     if device != "cpu" and gpu_index(device) >= torch.cuda.device_count():
         raise InputError(f"PyTorch cannot use {device} here. Give --device cpu.")
     network = load_network(ckpt, backbone_file)
-    module = Reference(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module = ReferenceModule(network).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Engine(eager_runner(module, Spec(size, network=network.name), device))
 
 

@@ -42,8 +42,8 @@ def baselines(
     network: Network, spec: Spec, precisions: set[str], device: str, compiled: bool, ckpt: Path
 ) -> list[Contender]:
     """For engines of these `precisions`, at the batch size `spec.max_batch`. Their files are written beside `ckpt`."""
-    on_gpu = "fp32" if precisions == {"fp32"} else "fp16"
-    wanted = {"fp32"} | (precisions & {"int8"}) if device == "cpu" else {on_gpu}
+    on_gpu = {"fp32" if precision == "fp32" else "fp16" for precision in precisions}
+    wanted = {"fp32"} | (precisions & {"int8"}) if device == "cpu" else on_gpu
 
     @cache
     def files() -> dict[str, Path]:
@@ -73,12 +73,12 @@ def _stock(precision: str, device: str, onnx_file: StockFile) -> list[Contender]
 
     graph = partial(onnx_file, precision)
     if device == "cpu":
-        exact = contender("OpenVINO", "openvino", partial(_for_openvino, graph))
-        field = [contender("ONNX Runtime", "onnxruntime", graph), exact]
+        held_to_fp32 = contender("OpenVINO", "openvino", partial(_for_openvino, graph))
+        field = [contender("ONNX Runtime", "onnxruntime", graph), held_to_fp32]
         if openvino.has_bfloat16():  # By default it then computes in that whatever is not INT8.
             label, computed_in = ("16-bit", "fp16") if precision == "fp32" else ("INT8", "int8")
             name = f"Stock {label}, OpenVINO's defaults"
-            field.append(replace(exact, name=name, kind="openvino-defaults", precision=computed_in))
+            field.append(replace(held_to_fp32, name=name, kind="openvino-defaults", precision=computed_in))
         return field
     plan = contender("TensorRT", "engine", partial(_plan, graph, device))
     return [

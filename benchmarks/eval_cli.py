@@ -11,7 +11,7 @@ from runtime.command import command, progress_bar
 from runtime.errors import UsageError
 from runtime.files import write_json
 
-from .options import Backbone, Device, Json, json_draft
+from .options import Backbone, Device, Json, LibraryOption, json_draft
 from .score_tables import difference, print_scores
 
 
@@ -25,6 +25,7 @@ def eval_main(
     split: Annotated[str, Option(help="The list to use in DAVIS's layout.")] = "val",
     size: Annotated[int, Option(help="The input size for --ckpt.")] = 288,
     device: Device = None,
+    library: LibraryOption = None,
     backbone_file: Backbone = None,
     json: Json = None,
 ) -> None:
@@ -44,7 +45,7 @@ def eval_main(
     videos = find_videos(data, split)
     with ExitStack() as stack:
         draft = json_draft(stack, json)
-        engines = [stack.enter_context(Engine(path, device)) for path in engine or ()]
+        engines = [stack.enter_context(Engine(path, device, library=library)) for path in engine or ()]
         networks = list(zip(engine or (), engines, strict=True))
         if ckpt:
             networks.append((ckpt, stack.enter_context(accuracy.checkpoint_engine(ckpt, size, device, backbone_file))))
@@ -60,6 +61,8 @@ def eval_main(
                 {"name": str(name), "refined": refined, **accuracy.evaluate(videos, source, advance)}
                 for name, refined, source in field
             ]
+            for result, (_, opened) in zip(results, networks, strict=False):
+                result["library"] = opened.backend.library
             for index, opened in with_motion.items():
                 results[index]["motion"] = accuracy.evaluate_motion(moving, opened, advance)
         for other in results[1:]:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from mamnet.base import Network
 
 
-class Reference(nn.Module):
+class ReferenceModule(nn.Module):
     """The reference network with an engine's inputs and outputs."""
 
     def __init__(self, network: Network) -> None:

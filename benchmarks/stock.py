@@ -14,12 +14,12 @@ from export.tracing import engine_file, quiet, to_onnx
 from mamnet.base import Network
 from runtime.spec import Spec
 
-from .reference import Reference
+from .reference import ReferenceModule
 
 
 def export_stock(network: Network, spec: Spec, precisions: set[str], folder: Path) -> dict[str, Path]:
     """A file for each precision, at the fixed batch size `spec.max_batch`, which suits every runtime best."""
-    fp32 = to_onnx(Reference(network), spec.inputs, list(spec.outputs), free_batch=False)
+    fp32 = to_onnx(ReferenceModule(network), spec.inputs, list(spec.outputs), free_batch=False)
     clips = np.stack([probes.scene(spec.size, seed) for seed in range(spec.max_batch)])
     paths = {}
     for precision in precisions:

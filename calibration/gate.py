@@ -89,14 +89,21 @@ class Verdict:
     def __str__(self) -> str:
         return f"{'; '.join(map(str, self.figures))}, on {len(self.maps)} clips"
 
+    def to_json(self) -> dict[str, float | None]:
+        """JSON has no infinity, which a candidate that overflows gets. That is left out."""
+        names = ("s_loss", "disagreement", "motion_disagreement", "mean_difference", "limit")
+        return {name: getattr(self, name) for name in names if getattr(self, name) != np.inf} | {
+            "clips": len(self.maps)
+        }
+
 
 class Gate:
     def __init__(
-        self, samples: Sequence[Sample], exact: Engine, tolerance: float | None, reporter: Reporter = SILENT
+        self, samples: Sequence[Sample], fp32: Engine, tolerance: float | None, reporter: Reporter = SILENT
     ) -> None:
         self._reporter = reporter
         self.clips = np.stack([sample.pixels for sample in samples])
-        self.reference, self._motion = self._run(exact)
+        self.reference, self._motion = self._run(fp32)
         # Labels judge only if every clip has one. Otherwise the unlabelled footage would go unjudged.
         self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else None
         self._score = self._mean_s(self.reference)

@@ -11,7 +11,7 @@ from runtime.spec import Spec
 
 from . import parity
 from .checks import Checks
-from .graph_engines import on_cpu
+from .graph_engines import cpu_engine
 from .report import Written
 
 
@@ -22,15 +22,16 @@ def try_bfloat16(model: ir.Model, spec: Spec, fp32: Engine, checks: Checks, writ
             "bfloat16, which needs OpenVINO and a CPU that has it. Every CPU will use FP32 instead"
         )
         return spec
-    with on_cpu(model, replace(spec, bfloat16=True)) as engine:
+    with cpu_engine(model, replace(spec, bfloat16=True)) as engine:
         differences = [parity.compare(parity.maps_of(engine, checks.clips), checks.unrounded)]
         if spec.precision == "fp16" and checks.footage_clips:  # Real pictures lose more than the synthetic clip.
             footage = np.stack(checks.footage_clips)
             differences.append(parity.compare(parity.maps_of(engine, footage), parity.maps_of(fp32, footage)))
         passed = all(difference.within(replace(spec, share_deep=1)) for difference in differences)
-        passed = passed and (spec.exact or checks.gate.judge(engine).passed)
+        verdict = checks.gate.judge(engine) if passed and not spec.exact else None
     worst = max(differences, key=lambda difference: difference.mean)
+    passed, found = (verdict.passed, f"{worst}; {verdict},") if verdict else (passed, str(worst))
     outcome = "so a CPU that has it uses it" if passed else "which is too much, so every CPU uses FP32 instead"
-    written.checked.append(f"{worst} in bfloat16, {outcome}")
-    written.details["bfloat16"] = {"used": passed, "error": asdict(worst)}
+    written.checked.append(f"{found} in bfloat16, {outcome}")
+    written.details["bfloat16"] = {"used": passed, "error": asdict(worst), "gate": verdict and verdict.to_json()}
     return replace(spec, bfloat16=passed)

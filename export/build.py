@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime import AccuracyError, Engine, InputError
+from runtime import AccuracyError, InputError
 from runtime.files import StrPath, atomic
 from runtime.spec import PLAN_SUFFIXES, read_spec
 
@@ -11,7 +11,7 @@ from . import parity
 from .evidence import check_evidence, evidence_folder
 from .ownership import refuse_foreign
 from .plan import build_plan, find_builder
-from .plan_check import PlanCheck, Reference
+from .plan_check import Comparison, PlanCheck, reference_engine
 from .report import Written
 
 
@@ -32,8 +32,8 @@ def build(
     check_evidence(evidence_folder(path))
     builder = find_builder(targets, device)
 
-    def on_cpu() -> parity.Maps:
-        with Engine(source, device="cpu") as engine:
+    def maps_on_cpu() -> parity.Maps:
+        with reference_engine(source) as engine:
             return parity.maps_of(engine, parity.probe_batch(spec))
 
     with atomic(path) as draft:
@@ -41,7 +41,7 @@ def build(
         draft.write_bytes(plan.content)
         written = Written(path, draft)
         try:
-            PlanCheck(builder, plan, source, written, device).run(Reference("the ONNX file", on_cpu))
+            PlanCheck(builder, plan, source, written, device).run(Comparison("the ONNX file", maps_on_cpu))
         except AccuracyError as error:
             if spec.precision == "fp32":
                 raise

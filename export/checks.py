@@ -87,14 +87,14 @@ class Checks:
 
     @cached_property
     def gate(self) -> Gate:
-        blueprint, exact = self.blueprint, self._checked_fp32
+        blueprint, fp32 = self.blueprint, self._checked_fp32
         assert blueprint.footage
         self.reporter.say(f"Running FP32 on the gate's {len(blueprint.footage.gate)} clips.")
-        if exact is None or blueprint.spec.share_deep > 1:
+        if fp32 is None or blueprint.spec.share_deep > 1:
             spec = replace(blueprint.spec, precision="fp32", share_deep=1, max_batch=1)
             module = deploy(blueprint.network, spec.size, spec.motion, spec.stream)
-            exact = torch_engine(module.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
-        return Gate(blueprint.footage.gate, exact, blueprint.options.tolerance, self.reporter)
+            fp32 = torch_engine(module.to(memory_format=torch.channels_last), spec)  # type: ignore[call-overload]
+        return Gate(blueprint.footage.gate, fp32, blueprint.options.tolerance, self.reporter)
 
     def hold_fp32(self, engine: Engine) -> parity.Maps:
         """Before anything inexact is done, the FP32 graph must equal PyTorch. Returns its maps of the probe clips.
@@ -128,8 +128,7 @@ class Checks:
         verdict = verdict or self.gate.judge(engine)
         require_pass(verdict, name)
         written.checked.append(f"{verdict}, {how}")
-        figures = ("s_loss", "disagreement", "motion_disagreement", "mean_difference", "limit")
-        written.details["gate"] = {name: getattr(verdict, name) for name in figures} | {"clips": len(verdict.maps)}
+        written.details["gate"] = verdict.to_json()
         _picture_beside(written.draft).write_bytes(worst_frames(self.gate, verdict))
         return replace(spec, drift=parity.compare(maps or parity.maps_of(engine, self.clips), self.reference).mean)
 

@@ -11,7 +11,7 @@ from runtime.spec import Spec
 from .half import simulate
 
 
-def on_cpu(model: ir.Model, spec: Spec) -> Engine:
+def cpu_engine(model: ir.Model, spec: Spec) -> Engine:
     """As `Engine` will run the file."""
     return Engine(onnx_on_cpu(spec, to_bytes(model)))
 

@@ -12,10 +12,11 @@ from calibration.qdq import Quantiser
 from calibration.ranges import measure
 from calibration.repair import Sensitivity, repair
 from runtime import Engine
+from runtime.backends.openvino import library as openvino
 
 from .bfloat16 import try_bfloat16
-from .checks import ON_CPU, SIMULATED, Checks, require_pass
-from .graph_engines import on_cpu, simulated
+from .checks import SIMULATED, Checks, require_pass
+from .graph_engines import cpu_engine, simulated
 from .half import to_half
 from .report import Written
 from .tracing import engine_file
@@ -30,6 +31,7 @@ class Int8Files:
         if blueprint.spec.share_deep > 1:
             require_pass(checks.gate.judge(fp32), f"--share-deep {blueprint.spec.share_deep} alone")
         self._fp32, self._checks, self._spec = fp32, checks, blueprint.spec
+        self._cpu_spec = replace(self._spec, cpu_only=True, gated_on_openvino=openvino.usable())
         self._layout = layout = Layout(graph, blueprint.network.anatomy)
         self._clips = np.stack([sample.pixels for sample in blueprint.footage.calibration])
         reporter.say(f"Measuring ranges on {len(self._clips)} clips.")
@@ -40,17 +42,18 @@ class Int8Files:
         # Rounding harms the same layers in both graphs, and the one for CPUs runs far faster.
         self._sensitivity = Sensitivity(
             layout.anatomy.groups(layout.cpu_layers),
-            lambda keep: on_cpu(self._quantiser.for_cpu(keep), replace(self._spec, cpu_only=True)),
+            lambda keep: cpu_engine(self._quantiser.for_cpu(keep), self._cpu_spec),
             fp32,
             self._clips,
         )
         self._kept_for_tensorrt: list[str] | None = None
 
     def write_for_cpu(self, written: Written) -> None:
-        spec, layers = replace(self._spec, cpu_only=True), self._layout.cpu_layers
-        model, kept, verdict = self._repaired(written, layers, self._quantiser.for_cpu, lambda m: on_cpu(m, spec))
-        with on_cpu(model, spec) as engine:
-            spec = replace(self._checks.hold(written, engine, ON_CPU, verdict), cpu_only=True)
+        spec, layers = self._cpu_spec, self._layout.cpu_layers
+        model, kept, verdict = self._repaired(written, layers, self._quantiser.for_cpu, lambda m: cpu_engine(m, spec))
+        with cpu_engine(model, spec) as engine:
+            held = self._checks.hold(written, engine, f"on the CPU, with {engine.backend.library}", verdict)
+        spec = replace(spec, drift=held.drift)
         self._report(written, layers, kept)
         written.draft.write_bytes(engine_file(model, try_bfloat16(model, spec, self._fp32, self._checks, written)))
 

@@ -13,7 +13,7 @@ from runtime import AccuracyError, Engine
 from . import parity
 from .bfloat16 import try_bfloat16
 from .checks import ON_CPU, SIMULATED, Checks
-from .graph_engines import on_cpu, simulated
+from .graph_engines import cpu_engine, simulated
 from .half import to_half, unsafe_nodes
 from .int8_files import Int8Files
 from .report import Written
@@ -29,7 +29,7 @@ def write_onnx(checks: Checks, new_file: Callable[[str], Written]) -> Generator[
     blueprint, spec = checks.blueprint, checks.blueprint.spec
     checks.reporter.say("Tracing the network.")
     graph = to_onnx(blueprint.module, spec.inputs, list(spec.outputs))
-    with on_cpu(graph, replace(spec, precision="fp32")) as fp32:
+    with cpu_engine(graph, replace(spec, precision="fp32")) as fp32:
         maps = checks.hold_fp32(fp32)
         if spec.precision == "fp32":
             written = new_file("model.onnx")

@@ -15,23 +15,30 @@ Maps = Mapping[str, np.ndarray]
 FP32_MAX = 1e-3
 FP16_MEAN = 1e-3
 FP16_BORDER = 5e-3
+# A trained network is sure of nearly every pixel of the probe clip, so even logits that are off by 2 pass the above.
+FP16_LOGITS = 0.25
 FP16_LARGEST = 65504 / 8  # Other footage will reach further than the clips that were measured.
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Absolute differences. `border` is the mean over the outermost pixels, where resizing goes wrong first."""
+    """Absolute differences. `border` is the mean over the outermost pixels, where resizing goes wrong first.
+
+    `logits` is about the mean difference of the logits, over the pixels that the reference is in doubt about.
+    """
 
     mean: float
     max: float
     border: float
+    logits: float
 
     def __str__(self) -> str:
-        return f"mean error {self.mean:.1e}, largest {self.max:.1e}"
+        return f"mean error {self.mean:.1e}, largest {self.max:.1e}, in logits {self.logits:.1e}"
 
     def within(self, spec: Spec) -> bool:
         statistic, largest = limit(spec)
-        return getattr(self, statistic) <= largest and (not spec.exact or self.border <= FP16_BORDER)
+        only_rounding = self.border <= FP16_BORDER and self.logits <= FP16_LOGITS
+        return getattr(self, statistic) <= largest and (only_rounding or not spec.exact)
 
 
 def limit(spec: Spec) -> tuple[str, float]:
@@ -48,11 +55,15 @@ def maps_of(engine: Engine, clips: np.ndarray) -> dict[str, np.ndarray]:
 
 def compare(maps: Maps, reference: Maps) -> Difference:
     """The worst of the outputs."""
-    gaps = [np.abs(maps[name] - reference[name]) for name in maps]
-    borders = [(gap[..., [0, -1], :].mean() + gap[..., [0, -1]].mean()) / 2 for gap in gaps]
-    return Difference(
-        float(np.max([gap.mean() for gap in gaps])), float(np.max([gap.max() for gap in gaps])), float(np.max(borders))
-    )
+    return Difference(*np.max([_differences(maps[name], reference[name]) for name in maps], 0).tolist())
+
+
+def _differences(maps: np.ndarray, reference: np.ndarray) -> list[float]:
+    gap = np.abs(maps - reference)
+    border = (gap[..., [0, -1], :].mean() + gap[..., [0, -1]].mean()) / 2
+    # A map changes by its logit's change times this slope. The floor is well above what a sigmoid's rounding gives.
+    slope = max((reference * (1 - reference)).mean(), 1e-5)
+    return [gap.mean(), gap.max(), border, gap.mean() / slope]
 
 
 def first(maps: Maps, clips: int) -> Maps:

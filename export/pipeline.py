@@ -17,7 +17,7 @@ from .gpu import optional_gpu
 from .options import Options
 from .ownership import foreign_plans
 from .plan import Builder, build_plan, find_builder
-from .plan_check import PlanCheck, Reference
+from .plan_check import Comparison, PlanCheck
 from .provenance import describe_footage, note_checkpoint
 from .publish import publishing
 from .report import Report, Written
@@ -45,7 +45,7 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
             advice = " An export in FP32 may pass." if options.precision != "fp32" else ""
             raise AccuracyError(f"No engine was written.{advice} {error}") from error
         report = _report(blueprint, files, not_written)
-        write_json(staging / "model.json", report.to_json())
+        write_json(staging / "model.json", report.to_json(private=[staging, folder]))
     for plan in foreign_plans(folder):
         say(f"{plan} is from another tool, and was left alone. Rebuild it: it does not belong to the new model.json.")
     return report
@@ -126,7 +126,7 @@ def _write_plan(checks: Checks, builder: Builder, onnx_file: Path, written: Writ
         checks.hold(written, engine, f"on {engine.device}")
 
     check = PlanCheck(builder, plan, onnx_file, written, checks.blueprint.options.device)
-    check.run(Reference("PyTorch", lambda: checks.reference), None if plan.spec.exact else gate)
+    check.run(Comparison("PyTorch", lambda: checks.reference), None if plan.spec.exact else gate)
 
 
 def _report(blueprint: Blueprint, files: list[Written], not_written: dict[str, str]) -> Report:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runtime import BackendError, InputError
-from runtime.backends.tensorrt.libraries import Library, installed, library, no_library, require_driver
+from runtime.backends.tensorrt.libraries import TensorRt, installed, library, no_library, require_driver
 from runtime.cuda.driver import Device
 from runtime.digest import with_digest
 from runtime.errors import first_line, missing_extra
@@ -20,7 +20,7 @@ from .plan_log import LayerTypes, asked_types, check_types, of_first_profile, te
 class Builder:
     """`gpu` is None where there is none. `targets` are TensorRT-RTX's, in lower case, such as sm89."""
 
-    library: Library
+    library: TensorRt
     gpu: Device | None
     targets: tuple[str, ...] = ()
 
@@ -149,14 +149,14 @@ def _with_digest(builder: Builder, content: bytes) -> bytes | None:
     )
 
 
-def _loads(library: Library, content: bytes) -> bool:
+def _loads(library: TensorRt, content: bytes) -> bool:
     with library.listen(), suppress(TypeError):  # A runtime that cannot start is a TypeError.
         runtime = library.trt.Runtime(library.logger)
         return runtime.deserialize_cuda_engine(content) is not None
     return False
 
 
-def _attach_timings(library: Library, config: Any) -> Any:
+def _attach_timings(library: TensorRt, config: Any) -> Any:
     timings = config.create_timing_cache(library.read_cache("timings"))
     if timings is None or not config.set_timing_cache(timings, False):  # Damaged, or from another GPU.
         config.set_timing_cache(timings := config.create_timing_cache(b""), False)

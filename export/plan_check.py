@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from runtime import AccuracyError, BackendError, Engine, MamError
+from runtime.backends.onnx_file import onnx_on_cpu
+from runtime.spec import read_spec
 
 from . import parity
 from .evidence import clear_evidence, evidence_folder
@@ -19,8 +21,13 @@ from .second_opinion import ask_polygraphy, make_case
 _OF_THE_MACHINE = re.compile(r"is too old|out.?of.?memory", re.IGNORECASE)
 
 
+def reference_engine(onnx_file: Path) -> Engine:
+    """On the CPU, and never in bfloat16, whose error alone may take up the whole of a plan's limit."""
+    return Engine(onnx_on_cpu(replace(read_spec(onnx_file), bfloat16=False), onnx_file))
+
+
 @dataclass(frozen=True)
-class Reference:
+class Comparison:
     """What `name` gives for the probe clips. `maps` is called only if there is a GPU to compare with."""
 
     name: str
@@ -37,7 +44,7 @@ class PlanCheck:
     written: Written
     device: str | None
 
-    def run(self, reference: Reference, then: Callable[[Engine], object] | None = None) -> None:
+    def run(self, reference: Comparison, then: Callable[[Engine], object] | None = None) -> None:
         """`then` makes further checks on the open engine.
 
         An AccuracyError means that the plan's results are off. A BackendError means that it does not run on a GPU
@@ -111,7 +118,7 @@ class PlanCheck:
             written.checked.append(f"{plan.layers} layers in the build log, with {'; and '.join(listed)}")
 
     def _explained(self, error: MamError, device: str, batch: int, expected: parity.Maps) -> MamError:
-        spec, on_cpu = self.plan.spec, partial(Engine, self.source, "cpu")
+        spec, on_cpu = self.plan.spec, partial(reference_engine, self.source)
         case = make_case(spec, parity.probe_batch(spec)[:batch], parity.first(expected, batch), on_cpu)
         opinion = ask_polygraphy(
             self.written.draft, self.source, spec, device, case, evidence_folder(self.written.path)

@@ -1,6 +1,8 @@
 """What an export wrote, checked and could not check."""
 
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -66,7 +68,16 @@ class Report:
     non_commercial: bool = False
     footage: dict[str, Any] | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, private: Sequence[Path] = ()) -> dict[str, Any]:
+        """The causes of failures may quote paths. These lose the `private` folders, Python's own and the home."""
+        folders = [*private, Path(sys.prefix), Path(os.environ.get("HOME", ""))]
+        prefixes = {f"{path}{os.sep}" for folder in folders for path in (folder, folder.resolve()) if path.name}
+
+        def public(cause: str) -> str:
+            for prefix in sorted(prefixes, key=len, reverse=True):
+                cause = cause.replace(prefix, "")
+            return cause
+
         tensors = {"inputs": self.spec.inputs, "outputs": self.spec.outputs}
         return {
             "mam_vsod_report": REPORT_FORMAT,
@@ -80,8 +91,8 @@ class Report:
             "engine": asdict(self.spec),
             **{side: {name: asdict(tensor) for name, tensor in group.items()} for side, group in tensors.items()},
             "files": {
-                file.path.name: {"checked": file.checked, "not_checked": file.unchecked, **file.details}
+                file.path.name: {"checked": file.checked, "not_checked": [*map(public, file.unchecked)], **file.details}
                 for file in self.files
             },
-            "not_written": self.not_written,
+            "not_written": {name: public(cause) for name, cause in self.not_written.items()},
         }

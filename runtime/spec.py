@@ -13,7 +13,7 @@ from . import digest
 from .clips import CLIP_FRAMES
 from .errors import InputError, UsageError
 
-FORMAT = 2
+FORMAT = 3
 REPORT_FORMAT = 1  # Of model.json.
 MAX_SIZE = 1024
 PRECISION_BITS = {"fp32": 32, "fp16": 16, "int8": 8}
@@ -23,7 +23,8 @@ _MOST_STATE = 256  # Values for each pixel: several times what any of the networ
 STATES = ("before", "current", "next")
 _MARKER = "mam-vsod:"
 _PATTERN = re.compile(_MARKER.encode() + rb"\{[^{}]{1,2000}\}")
-_MAY_BE_MISSING = {"network", "bfloat16", "format"}  # In format 1, or in the model.json of an earlier release.
+# In an earlier format, or in the model.json of an earlier release.
+_MAY_BE_MISSING = {"network", "bfloat16", "gated_on_openvino", "format"}
 _GET_IT_AGAIN = "Copy or export it again."
 
 
@@ -58,6 +59,7 @@ class Spec:
     weights: str = ""  # A digest of the checkpoint's tensors.
     drift: float = 0.0  # Of INT8 or shared features: the mean error against PyTorch on the probe clip, at export.
     cpu_only: bool = False  # The INT8 graph for CPUs, which TensorRT cannot build.
+    gated_on_openvino: bool = False  # Whether that graph passed the accuracy gate there, or else on ONNX Runtime.
     bfloat16: bool = False  # Whether the export found that a CPU may compute its floating-point part in bfloat16.
     built_by: str = ""  # Of a plan: the module and its version.
     built_for: str = ""  # Of a plan: the GPUs.
@@ -165,6 +167,8 @@ def _checked(fields: dict[str, Any], source: Path, fix: str) -> Spec:
         if type(value) is not type(defaults[name]) and not (name == "drift" and type(value) is int):
             raise impossible(name)
     spec = Spec(**fields)
+    if "gated_on_openvino" not in fields:  # Before format 3, only these exports used OpenVINO.
+        spec = replace(spec, gated_on_openvino=spec.cpu_only and (spec.network == "lite" or spec.bfloat16))
     possible = {
         "size": 32 <= spec.size <= MAX_SIZE and spec.size % 32 == 0,
         "state_size": 0 <= spec.state_size <= _MOST_STATE * spec.size**2,

@@ -132,6 +132,12 @@ def test_nothing_stands_in_for_a_tensorrt_that_cannot_build(small_ckpt, tmp_path
     ]
 
 
+def test_on_a_gpu_each_precision_has_its_own_stock_plan(small_ckpt, monkeypatch):
+    monkeypatch.setattr("benchmarks.baselines._plan", lambda graph, device: Path())
+    field = baselines(None, Spec(32), {"fp32", "int8"}, "cuda:0", False, small_ckpt)
+    assert [c.name for c in field if c.name.endswith("TensorRT")] == ["Stock FP16, TensorRT", "Stock FP32, TensorRT"]
+
+
 def test_pytorch_fp32_is_not_tf32(small_ckpt, monkeypatch):
     cudnn, seen = torch.backends.cudnn, []
     network = torch.nn.Identity()

@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
@@ -23,7 +22,7 @@ from runtime.backends.pytorch import _load_described
 from runtime.digest import with_digest, without_digest
 from runtime.spec import Spec, read_spec
 
-from .helpers import fails, noise
+from .helpers import fails
 from .videos import seeded
 
 LIBRARIES = ["onnxruntime", *(["openvino"] if openvino.installed() else [])]
@@ -117,13 +116,18 @@ def test_a_plan_goes_without_a_digest_only_if_that_is_what_tensorrt_refuses(monk
     assert result == (with_digest(built) if has_digest else None)
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-def test_format_1_still_runs(toy, tmp_path, library):
-    with Engine(described_as(toy, tmp_path / "old.onnx", FORMAT_1), library=library) as old, Engine(toy) as new:
-        assert old.spec == Spec(
-            64, motion=True, network="paper", backbone="resnet50", weights="9bb8cb07b7c7d130", format=1
-        )
-        np.testing.assert_allclose(old(noise(4, 64, 64)), new(noise(4, 64, 64)), atol=1e-4)
+@pytest.mark.parametrize(
+    ("fields", "on_openvino"),
+    [
+        ({}, False),
+        ({"format": 2}, False),
+        ({"format": 2, "network": "lite"}, True),
+        ({"format": 2, "bfloat16": True}, True),
+    ],
+)
+def test_an_earlier_int8_file_stays_on_the_library_that_it_ran_on(toy, tmp_path, fields, on_openvino):
+    path = described_as(toy, tmp_path / "old.onnx", format_1_with(precision="int8", cpu_only=True, **fields))
+    assert read_spec(path).gated_on_openvino == on_openvino
 
 
 def test_a_later_format_is_refused(toy, tmp_path):

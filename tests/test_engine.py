@@ -141,9 +141,10 @@ def test_a_camera_may_reuse_its_buffer(engine):
     np.testing.assert_array_equal(list(engine.stream(camera())), list(engine.stream(frames)))
 
 
-def test_5000_calls_from_threads_give_the_same_results_in_flat_memory(exported):
-    clips, process = noise(4, 4, 32, 32), psutil.Process()
-    with Engine(exported(size=32) / "model.onnx", "cpu", threads=1) as engine, ThreadPoolExecutor(4) as pool:
+@pytest.mark.parametrize("library", [None, "onnxruntime"])
+def test_5000_calls_from_threads_give_the_same_results_in_flat_memory(toy, library):
+    clips, process = noise(4, 4, 64, 64), psutil.Process()
+    with Engine(toy, "cpu", threads=1, library=library) as engine, ThreadPoolExecutor(4) as pool:
         expected = engine(clips)
 
         def calls(number):

@@ -31,7 +31,7 @@ from mamnet.training.recipe import Settings
 from runtime import Engine, InputError
 from runtime.backends.openvino import library as openvino
 from runtime.cli import main as run_main
-from runtime.spec import read_spec
+from runtime.spec import FORMAT, read_spec
 
 from .helpers import invoke
 from .videos import balls, read_video, write_video
@@ -102,7 +102,7 @@ def test_an_export_replaces_an_earlier_one_beside_its_cache(stored, tmp_path, mo
     result = invoke(export_main, "--int8", "--calib", stored / "videos", "--tolerance", 1, *arguments)
     assert result.exit_code == 0, result.output
     with Engine(out / "model.onnx", "cpu") as new, Engine(stored / "fp32/model.onnx", "cpu") as exact:
-        assert (new.spec.format, new.spec.weights) == (2, exact.spec.weights)
+        assert (new.spec.format, new.spec.weights) == (FORMAT, exact.spec.weights)
         clip = np.load(stored / "frames.npy")[:4]
         assert np.abs(new(clip) - exact(clip)).mean() < 0.02
 

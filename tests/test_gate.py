@@ -119,7 +119,7 @@ def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, mon
     checks = SimpleNamespace(clips=clips, unrounded=unrounded, gate=gate, footage_clips=[])
     changes = {harmed: SPOILERS["faint"]} if harmed else {}
     monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(bfloat16, "on_cpu", lambda model, spec: spoilt(exact, **changes))
+    monkeypatch.setattr(bfloat16, "cpu_engine", lambda model, spec: spoilt(exact, **changes))
     assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16 == (harmed is None)
 
 
@@ -127,7 +127,7 @@ def test_bfloat16_is_not_allowed_if_it_harms_only_the_footage(toy, exact, labell
     black, spec = np.zeros((1, 4, 64, 64, 3), np.uint8), replace(read_spec(toy), precision="fp16")
     checks = SimpleNamespace(clips=black, unrounded=parity.maps_of(exact, black), footage_clips=[])
     monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(bfloat16, "on_cpu", lambda *_: spoilt(exact, saliency=lambda maps: np.minimum(maps, 0.6)))
+    monkeypatch.setattr(bfloat16, "cpu_engine", lambda *_: spoilt(exact, saliency=lambda maps: np.minimum(maps, 0.6)))
     assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
     checks.footage_clips = [labelled[0].pixels]
     assert not bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16

@@ -6,7 +6,8 @@ TensorRT-RTX really builds each plan. The ONNX file that it came from then runs 
 import json
 import shlex
 import subprocess
-from dataclasses import asdict
+import sys
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,8 +19,10 @@ import pytest
 from export import evidence, graph_engines, onnx_files, parity, pipeline, second_opinion
 from export.build import build
 from export.options import Options
+from export.plan_check import reference_engine
 from export.polygraphy_setup import environment
 from export.second_opinion import Case, Opinion, ask_polygraphy, make_case
+from export.tracing import engine_file
 from runtime import AccuracyError, BackendError, Engine
 from runtime.cuda import driver
 from runtime.spec import read_spec
@@ -87,7 +90,7 @@ def test_a_plan_that_misses_is_rebuilt_with_more_in_fp32(gpu, export, tmp_path, 
     assert (tmp_path / "model.onnx").read_bytes() == gpu.sources[2]
     assert len(simulated) == 3
     assert "against PyTorch on cuda:0" in plan.checked[-1]
-    assert not source.unchecked
+    assert all(note.startswith("bfloat16") for note in source.unchecked)  # That depends on the CPU.
 
 
 def test_the_export_gives_up_after_the_last_step(gpu, export, tmp_path):
@@ -114,6 +117,22 @@ def test_a_failure_of_onnx_runtime_costs_no_file(gpu, export, tmp_path):
     files = json.loads((tmp_path / "model.json").read_text())["files"]
     assert files["model.onnx"]["not_checked"] == ["on a GPU. no kernel image is available."]
     assert (tmp_path / "model.plan").is_file()
+
+
+def test_a_failure_brings_no_private_path_into_model_json(gpu, export, tmp_path):
+    gpu.plan = [BackendError(f"{tmp_path}/model.failed/reproduce.sh shows it.")]
+    gpu.onnx = [Exception(f"{sys.prefix}/lib/libcudnn.so is broken")]
+    assert str(tmp_path) in export().not_written["model.plan"]
+    report = json.loads((tmp_path / "model.json").read_text())
+    assert report["not_written"]["model.plan"].startswith("model.failed/reproduce.sh shows it.")
+    assert report["files"]["model.onnx"]["not_checked"] == ["on a GPU. lib/libcudnn.so is broken."]
+
+
+def test_a_plan_is_never_held_to_bfloat16(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("runtime.backends.openvino.has_bfloat16", lambda: True)
+    (path := tmp_path / "model.onnx").write_bytes(engine_file(ir.load(toy), replace(read_spec(toy), bfloat16=True)))
+    with reference_engine(path) as engine:
+        assert "bfloat16" not in engine.backend.library
 
 
 def test_a_fault_in_our_own_code_is_not_retried_and_keeps_the_onnx_file(gpu, export, tmp_path):
@@ -158,7 +177,7 @@ def test_a_reference_that_cannot_run_does_not_cost_the_plan(gpu, toy, tmp_path, 
     def missing(*_, **__):
         raise ModuleNotFoundError(name="onnxruntime")
 
-    monkeypatch.setattr("export.build.Engine", missing)
+    monkeypatch.setattr("export.build.reference_engine", missing)
     written = build(toy, tmp_path / "m.plan")
     assert "onnxruntime is not installed" in written.unchecked[0]
     assert written.checked == ["it runs on cuda:0 and gives finite maps"]

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
-from export import bfloat16, graph_engines, parity, probes
+from export import bfloat16, graph_engines, onnx_files, parity, probes
 from export.options import Options
 from export.pipeline import export_model
 from runtime import BackendError, Engine, InputError
@@ -35,15 +36,15 @@ def test_bfloat16_needs_both_the_exports_word_and_the_cpu(toy, monkeypatch, cpu_
         pytest.skip("needs a CPU with bfloat16")
     for module in (library, openvino):
         monkeypatch.setattr(module, "has_bfloat16", lambda: cpu_has_it)
-    spec = replace(Engine(toy, "cpu").spec, format=2)
+    spec, int8 = Engine(toy, "cpu").spec, {"precision": "int8", "cpu_only": True}
 
     def chosen(**fields):
         name = onnx_on_cpu(replace(spec, **fields), toy.read_bytes()).library
         return name.split()[0], "bfloat16" in name
 
-    assert chosen() == chosen(precision="fp16") == chosen(precision="int8", cpu_only=True) == ("OpenVINO", False)
+    assert chosen() == chosen(precision="fp16") == chosen(**int8, gated_on_openvino=True) == ("OpenVINO", False)
     assert chosen(precision="fp16", bfloat16=True) == ("OpenVINO", cpu_has_it)
-    assert chosen(precision="int8", cpu_only=True, format=1) == chosen(precision="int8") == ("ONNX", False)
+    assert chosen(**int8) == chosen(precision="int8") == ("ONNX", False)
 
 
 def test_an_export_allows_bfloat16_only_within_fp16s_limit(exported, lite_ckpt):
@@ -69,13 +70,29 @@ def test_weights_that_bfloat16_harms_keep_their_export_and_compute_in_fp32(small
     assert any("too much" in note for note in report.files[0].checked)
 
 
+@pytest.mark.parametrize("has_openvino", [False, True])
+def test_int8_runs_on_the_library_where_it_passed_its_gate(
+    exported, data_set, tmp_path, monkeypatch, small_ckpt, has_openvino
+):
+    graph = ir.load(exported(size=32) / "model.onnx")
+    with monkeypatch.context() as patch:
+        patch.setattr(onnx_files, "to_onnx", lambda *_: graph)
+        patch.setattr(library, "installed", lambda: has_openvino)
+        options = Options(small_ckpt, tmp_path, int8=True, calib=[data_set], tolerance=1, size=32, backend="onnx")
+        gated = export_model(options).files[0].checked[0]
+    with Engine(tmp_path / "model.onnx") as engine:
+        name = engine.backend.library.partition(",")[0]
+    assert name.startswith("OpenVINO") == has_openvino
+    assert gated.endswith(name)
+
+
 def test_a_wrong_choice_or_a_damaged_file_gets_one_line(toy, tmp_path):
     with pytest.raises(InputError, match="Choose onnxruntime or openvino"):
         Engine(toy, library="tensorflow")
     with pytest.raises(InputError, match="runs on the CPU"):
         Engine(toy, "cuda", library="openvino")
     (path := tmp_path / "cut.onnx").write_bytes(toy.read_bytes()[40:])
-    with pytest.raises(BackendError, match=r"^OpenVINO cannot load the engine \(.+\)\. Copy or export it again\.$"):
+    with pytest.raises(BackendError, match=r"^OpenVINO cannot load the engine \(.+\)\. Copy or export it again, or"):
         Engine(path, library="openvino")
 
 

@@ -14,7 +14,9 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit, logit
 
+from export import parity
 from mamnet import checkpoint, pretrained
 from runtime import Engine, InputError
 
@@ -70,7 +72,19 @@ def test_the_shipped_weights_find_the_objects_in_real_frames(readme_run, tmp_pat
     run(BIN / "mam-eval", *contenders, "--data", SHARED / "davis-val", "--json", tmp_path / "s.json")
     lite = json.loads((tmp_path / "s.json").read_text())
     assert lite["s_measure"] > 0.96
+    assert lite["others"][0]["library"].startswith("PyTorch")
     assert lite["others"][0]["s_measure"] > 0.89
+
+
+@pytest.mark.parametrize(
+    ("gain", "shift", "passes"), [(1, 0.01, True), (1, 1, False), (1, -1, False), (2, 0, False), (0.5, 0, False)]
+)
+def test_the_check_notices_wrong_logits_though_lite_is_sure_of_the_probe_clip(readme_run, gain, shift, passes):
+    with Engine(readme_run / "model.onnx", "cpu") as engine:
+        maps = engine(parity.probe_batch(engine.spec))
+    difference = parity.compare({"saliency": expit(gain * logit(maps) + shift)}, {"saliency": maps})
+    assert difference.mean < parity.FP16_MEAN
+    assert difference.within(engine.spec) == passes
 
 
 def test_lite_finds_nothing_in_plain_texture(readme_run):

@@ -28,22 +28,23 @@ def worst_error(folder, ckpt, videos):
     return max(errors)
 
 
-def plan_precision(folder):
-    """That of most convolutions in the build log, or with a builder that logs none, that of the graph."""
+def assert_plan_has(folder, precision, convolutions):
+    """At least so many in that precision, unless the builder logs none."""
     report = json.loads((folder / "model.json").read_text())
     assert (folder / "model.plan").stat().st_size > 1e6
     counts = report["files"]["model.plan"]["convolutions"]
-    return max(counts, key=counts.get, default=report["engine"]["precision"])
+    assert report["engine"]["precision"] == precision
+    assert not counts or counts[precision] >= convolutions
 
 
 def test_resnet101_in_fp16(exported, golden_ckpt):
     folder = exported(ckpt=golden_ckpt(1), size=288, fp16=True, backend="tensorrt")
     assert worst_error(folder, golden_ckpt(1), [SHARED / "davis-val/dog"]) < 1e-3
-    assert plan_precision(folder) == "fp16"
+    assert_plan_has(folder, "fp16", 104)  # The encoder's.
 
 
 def test_int8_calibrated_on_other_videos(exported, small_ckpt):
     calibration = sorted((SHARED / "davis-train").glob("*/Imgs"))[:4]
     folder = exported(ckpt=small_ckpt, int8=True, calib=calibration, tolerance=1, backend="tensorrt")
     assert 0 < worst_error(folder, small_ckpt, sorted((SHARED / "davis-val").iterdir())) < 0.03
-    assert plan_precision(folder) == "int8"
+    assert_plan_has(folder, "int8", 20)

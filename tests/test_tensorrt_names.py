@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import json
+import math
 import os
 import pathlib
 import re
@@ -21,7 +22,7 @@ from .helpers import ROOT
 
 BINDINGS = ROOT / ".venv/tensorrt-bindings"
 VERSIONS = re.search(r"TENSORRT_VERSIONS := (.*)", (ROOT / "Makefile").read_text())[1].split()
-SOURCES = [ROOT / "export/plan.py", ROOT / "export/plan_types.py", *(ROOT / "runtime/backends/tensorrt").glob("*.py")]
+SOURCES = [ROOT / "export/plan.py", ROOT / "export/plan_log.py", *(ROOT / "runtime/backends/tensorrt").glob("*.py")]
 
 # The classes whose objects our code handles.
 CLASSES = """Builder IBuilderConfig ICudaEngine IExecutionContext ILayer INetworkDefinition IOptimizationProfile
@@ -69,7 +70,7 @@ def names_in(tmp_path_factory):
 @functools.cache
 def not_tensorrts():
     """The attributes that our own code defines, and those of the Python objects that these sources use."""
-    kinds = [str, list, dict, set, pathlib.Path, re, re.Match, contextlib.ExitStack, functools]
+    kinds = [str, list, dict, set, pathlib.Path, re, re.Match, contextlib.ExitStack, functools, math]
     names = {name for kind in (*kinds, importlib, importlib.util, importlib.metadata) for name in dir(kind)}
     for path in (*(ROOT / "runtime").rglob("*.py"), *SOURCES):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -14,11 +14,12 @@ from calibration.layout import Layout
 from calibration.qdq import Quantiser
 from calibration.ranges import measure
 from export.deploy import deploy
-from export.graph_engines import on_cpu
+from export.graph_engines import cpu_engine
 from export.options import RANGE_METHODS
 from export.tracing import to_onnx
 from mamnet.pretrained import STARTER, load_network
 from runtime import Engine
+from runtime.backends.openvino import library as openvino
 from runtime.spec import Spec
 
 network, spec = load_network(STARTER), Spec()
@@ -30,7 +31,7 @@ def graph(share_deep: int) -> ir.Model:
 
 def int8(ranges: dict[str, tuple[float, float]]) -> Engine:
     model = Quantiser(layout, ranges, statistics.channel_mean).for_cpu()
-    return on_cpu(model, Spec(precision="int8", cpu_only=True))
+    return cpu_engine(model, Spec(precision="int8", cpu_only=True, gated_on_openvino=openvino.usable()))
 
 
 def row(name: str, engine: Engine) -> None:
@@ -40,7 +41,7 @@ def row(name: str, engine: Engine) -> None:
 
 clips = footage.choose([Path(sys.argv[1])], spec.size, calibrate=True, moving=False)
 layout = Layout(graph(1), network.anatomy)
-gate = Gate(clips.gate, on_cpu(layout.model, spec), None)
+gate = Gate(clips.gate, cpu_engine(layout.model, spec), None)
 pixels = [sample.pixels for sample in clips.calibration]
 statistics = measure(layout.model, spec, pixels, layout.tensors(), layout.layer_inputs())
 
@@ -51,4 +52,4 @@ for factor in (0.5, 0.35, 2, 3):
     spoilt = {name: (low * factor, high * factor) for name, (low, high) in statistics.ranges("minmax").items()}
     row(f"INT8, ranges times {factor}", int8(spoilt))
 for share_deep in (2, 4):
-    row(f"`--share-deep {share_deep}`", on_cpu(graph(share_deep), spec))
+    row(f"`--share-deep {share_deep}`", cpu_engine(graph(share_deep), spec))

@@ -120,7 +120,7 @@ class Decoder(nn.Module):
         return Decoded(x, self.out(x))
 
 
-class MotionHead(nn.Module):
+class LiteMotionHead(nn.Module):
     """Two frames -> logits (N, 4, S / 2, S / 2) of the pixels that the objects entered or left."""
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ class Lite(Network):
         group=r"(deep|shallow)\.blocks\.\d+|\w+\.\w+",
         attention=("memory.key", "memory.reduce.conv"),
     )
-    motion_head: MotionHead | None
+    motion_head: LiteMotionHead | None
     FORMAT = 1
 
     def __init__(self, motion: bool = False) -> None:
@@ -174,7 +174,7 @@ class Lite(Network):
         self.selector = Selector()
         self.memory = MemoryRead()
         self.decoder = Decoder()
-        self.motion_head = MotionHead() if motion else None
+        self.motion_head = LiteMotionHead() if motion else None
         # For training alone: rough maps from the values and from stride 8, which give early layers their own loss.
         self.rough16, self.rough8 = nn.Linear(VALUE, 1), nn.Conv2d(32, 1, 1)
 
@@ -218,7 +218,7 @@ class Lite(Network):
         return to_pixels(logits).reshape(len(clips), -1, *clips.shape[2:4]).sigmoid()
 
     def add_motion_head(self) -> None:
-        self.motion_head = MotionHead()
+        self.motion_head = LiteMotionHead()
 
     def streamed(self) -> "Lite":
         """A stream has no clips, so each frame is its own key frame. The weights are shared with this network."""

@@ -44,8 +44,8 @@ def onnx_on_cpu(spec: Spec, model: Path | bytes, threads: int | None = None, lib
     as_written = spec.precision == "int8" and not spec.cpu_only
     if as_written and library == "openvino":
         raise InputError(f"{name} is the INT8 graph for TensorRT. Give OpenVINO the model.onnx that came with it.")
-    # The two libraries round INT8 differently, and a file of format 1 passed its gate on ONNX Runtime.
-    suits_openvino = spec.precision != "int8" or (spec.cpu_only and spec.format > 1)
+    # The two libraries round INT8 differently, so it stays on the one where it passed its gate.
+    suits_openvino = spec.precision != "int8" or spec.gated_on_openvino
     if library == "openvino" or (library is None and suits_openvino and openvino_library.usable()):
         return openvino_runner(spec, model, threads, name)
     return onnxruntime.on_cpu(spec, model.read_bytes() if isinstance(model, Path) else model, threads, as_written, name)

@@ -65,5 +65,5 @@ def _explained(action: str) -> Iterator[None]:
         yield
     except RuntimeError as error:
         cause = str(error).strip().rpartition("\n")[2][:300].rstrip(". ")  # The lines before it name source files.
-        fix = NO_MEMORY if is_out_of_memory(error) else "Copy or export it again."
+        fix = NO_MEMORY if is_out_of_memory(error) else 'Copy or export it again, or give library="onnxruntime".'
         raise BackendError(f"OpenVINO cannot {action} the engine ({cause}). {fix}") from error

@@ -39,7 +39,7 @@ class Log:
         return first_line(self.errors[0]) if self.errors else "it gave no reason"
 
 
-class Library:
+class TensorRt:
     """Get one with `library`: TensorRT keeps the first logger that it is given, so a process has just one."""
 
     def __init__(self, name: str) -> None:
@@ -79,7 +79,7 @@ class Library:
             draft.write_bytes(content)
 
 
-library = functools.cache(Library)
+library = functools.cache(TensorRt)
 
 
 def no_library() -> BackendError:

@@ -10,7 +10,7 @@ from ...cuda.pool import Pool
 from ...digest import without_digest
 from ...errors import BackendError
 from ...spec import Spec, find_spec
-from .libraries import Library
+from .libraries import TensorRt
 from .tensors import best_profile, check_plan, mismatch, read_profiles
 
 
@@ -33,7 +33,7 @@ class PlanProgram:
     They all run on one stream, never at the same time, so they may share a profile and their scratch memory.
     """
 
-    def __init__(self, path: Path, spec: Spec, library: Library, pool: Pool, stream: int) -> None:
+    def __init__(self, path: Path, spec: Spec, library: TensorRt, pool: Pool, stream: int) -> None:
         self.spec, self.library = spec, library.version
         self._path, self._library, self._pool, self._stream = path, library, pool, stream
         # Python frees TensorRT's objects, which must go in the reverse order of their making.
