@@ -52,7 +52,7 @@ def test_an_export_allows_bfloat16_only_within_fp16s_limit(exported, lite_ckpt):
         file = json.loads((folder / "model.json").read_text())["files"]["model.onnx"]
         with Engine(folder / "model.onnx", "cpu") as engine:
             if library.has_bfloat16():
-                assert engine.spec.bfloat16 == (file["bfloat16"]["error"]["mean"] <= parity.FP16_MEAN)
+                assert engine.spec.bfloat16 == parity.Difference(**file["bfloat16"]["error"]).within(engine.spec)
             else:
                 assert not engine.spec.bfloat16
                 assert any(note.startswith("bfloat16") for note in file["not_checked"])
