@@ -11,6 +11,7 @@ from torch import nn
 
 from runtime.backends.onnxruntime import cpu_session
 from runtime.backends.openvino import library, winograd
+from runtime.backends.openvino.int8_linear import linear_as_convolutions
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
 
 CHANNELS = 4
@@ -68,6 +69,42 @@ def test_winograd_rewrites_plain_convolutions_and_changes_no_result(monkeypatch,
         result = library.core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
         np.testing.assert_allclose(result, expected, atol=1e-4)
         assert kind not in PLAIN or all(node.get_type_name() != "Convolution" for node in graph.get_ops())
+
+
+@pytest.mark.skipif(not library.installed(), reason="needs OpenVINO")
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("axis", [1, 0], ids=["scaled by output", "scaled by input"])
+@pytest.mark.parametrize(
+    "after",
+    [
+        "y = Neg(p)",
+        "y = Add(p, b)",
+        "s = Add(b, p) y = Gelu(s)",
+        "s = Add(p, b) y = Gelu(s)",
+        "s = Add(p, b) y = Mul(s, p)",
+    ],
+)
+def test_int8_linear_layers_become_convolutions_with_the_same_result(seed, axis, after):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal([*rng.integers(1, 5, 1 + seed % 3), 8], np.float32)
+    model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 20]>
+        linear (float{list(x.shape)} x) => (float{list(x.shape)} y) <float step = {{0.03}}, uint8 zero = {{120}}> {{
+            q = QuantizeLinear(x, step, zero)
+            a = DequantizeLinear(q, step, zero)
+            w = DequantizeLinear<axis = {axis}>(steps, scales)
+            p = MatMul(a, w)
+            {after}
+        }}""")
+    scales, bias = rng.random((2, 8), np.float32) / [[50], [1]]
+    stored = {"steps": rng.integers(-63, 64, (8, 8), np.int8), "scales": np.float32(scales), "b": np.float32(bias)}
+    model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in stored.items())
+    (expected,) = cpu_session(model.SerializeToString(), 1, as_written=True).run(None, {"x": x})
+    linear_as_convolutions(graph := library.core().read_model(model.SerializeToString(), b""))
+    assert any(node.get_type_name() == "Convolution" for node in graph.get_ops()) == (axis == 1)
+    if axis == 0:  # Exports have no such layer, and OpenVINO itself gets some of them wrong.
+        return
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    np.testing.assert_allclose(library.core().compile_model(graph, "CPU", settings)(x)[0], expected, atol=1e-4)
 
 
 # What may stand between a convolution's result `y` and its ReLU. `x` is its input, and `skip` has the shape of `y`.

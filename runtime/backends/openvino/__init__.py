@@ -11,6 +11,7 @@ import numpy as np
 from ...errors import NO_MEMORY, BackendError, is_out_of_memory
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
+from .int8_linear import linear_as_convolutions
 from .library import core, has_bfloat16, library_name
 from .winograd import use_winograd
 
@@ -32,6 +33,8 @@ def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: 
         graph.reshape({key: list(tensor.at(1)) for key, tensor in spec.inputs.items()})
         if spec.precision != "int8":
             use_winograd(graph, tile=2 if bfloat16 else 3)
+        elif not has_bfloat16():  # Every CPU with bfloat16 has VNNI too, of which OpenVINO does not tell.
+            linear_as_convolutions(graph)
         request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
     one_at_a_time = threading.Lock()
 

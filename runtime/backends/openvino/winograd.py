@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .library import openvino
+from .nodes import only_reader, source, stored
 
 LEAST_CHANNELS = 256  # With fewer, moving the pixels costs about what the products save.
 LEAST_PIXELS = 256  # Of a frame. With fewer, the time saved is not worth the larger weights' memory.
@@ -33,7 +34,7 @@ def _is_plain_3x3(node: Any) -> bool:
     """The one kind of convolution that `_rewrite` computes: dense, with stored weights, and padded by one."""
     return (
         node.get_type_name() == "Convolution"
-        and (weight := _stored(node, 1)) is not None
+        and (weight := stored(node, 1)) is not None
         and weight.shape[2:] == (3, 3)
         and _PLAIN.items() <= node.get_attributes().items()
     )
@@ -68,9 +69,9 @@ def _rewrite(conv: Any, tile: int) -> None:
     x = ops.matmul(constant(to_row), as_rows(x, tiles * products), False, False)
     # Done on the rows, the bias and the ReLU become part of that product.
     last = conv
-    if (add := _only_reader(last, "Add")) and (bias := _bias_in(add, outputs)) is not None:
+    if (add := only_reader(last, "Add")) and (bias := _bias_in(add, outputs)) is not None:
         last, x = add, ops.add(x, constant(bias))
-    if relu := _only_reader(last, "Relu"):
+    if relu := only_reader(last, "Relu"):
         last, x = relu, ops.relu(x)
     last.output(0).replace(ops.convert(as_images(x, height, width), weight.dtype).output(0))
 
@@ -81,21 +82,8 @@ def _evaluation(terms: int, points: int) -> np.ndarray:
     return np.vstack([finite, np.eye(terms)[-1]]).astype(np.float32)
 
 
-def _stored(node: Any, index: int) -> np.ndarray | None:
-    """The values of a node's input, if they are constant."""
-    source = node.input_value(index).get_node()
-    return source.data if source.get_type_name() == "Constant" else None
-
-
 def _bias_in(add: Any, channels: int) -> np.ndarray | None:
     """OpenVINO reads a convolution's bias as the addition of a reshaped constant."""
-    source = add.input_value(1).get_node()
-    is_bias = source.get_type_name() == "Reshape" and list(add.input(1).get_shape()) == [1, channels, 1, 1]
-    return bias.ravel() if is_bias and (bias := _stored(source, 0)) is not None else None
-
-
-def _only_reader(node: Any, kind: str) -> Any:
-    """The node that reads this one's values, if it is of this kind and there is no other."""
-    readers = [port.get_node() for port in node.output(0).get_target_inputs()]
-    readers = [reader for reader in readers if reader.get_type_name() != "ShapeOf"]
-    return readers[0] if [reader.get_type_name() for reader in readers] == [kind] else None
+    shaped = source(add, 1, "Reshape")
+    is_bias = shaped and list(add.input(1).get_shape()) == [1, channels, 1, 1]
+    return bias.ravel() if is_bias and (bias := stored(shaped, 0)) is not None else None
