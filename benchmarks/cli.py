@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from runtime.command import command, say
+from runtime.command import DeviceOption, LibraryOption, command, say
 from runtime.errors import AccuracyError
 from runtime.files import write_json
 
-from .options import Backbone, Device, Json, LibraryOption, json_draft
+from .options import Backbone, Json, json_draft
 from .tables import print_speed
 
 
@@ -20,7 +20,7 @@ def bench_main(
     ckpt: Annotated[Path | None, Option(help="That checkpoint. [default: the one that model.json names]")] = None,
     batch: Annotated[list[int] | None, Option(metavar="N...", help="More batch sizes to measure FPS at.")] = None,
     runs: Annotated[int | None, Option(min=1, help="Timed runs. [default: 10 on a CPU, 200 on a GPU]")] = None,
-    device: Device = None,
+    device: DeviceOption = None,
     library: LibraryOption = None,
     compile: Annotated[bool, Option(help="On a GPU, include torch.compile, which tunes for minutes.")] = True,
     memory: Annotated[

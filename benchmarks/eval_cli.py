@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from runtime.command import command, progress_bar
+from runtime.command import DeviceOption, LibraryOption, command, progress_bar
 from runtime.errors import UsageError
 from runtime.files import write_json
 
-from .options import Backbone, Device, Json, LibraryOption, json_draft
+from .options import Backbone, Json, json_draft
 from .score_tables import difference, print_scores
 
 
@@ -24,7 +24,7 @@ def eval_main(
     refine: Annotated[bool, Option("--refine", help="Score refined maps, as mam-run draws them.")] = False,
     split: Annotated[str, Option(help="The list to use in DAVIS's layout.")] = "val",
     size: Annotated[int, Option(help="The input size for --ckpt.")] = 288,
-    device: Device = None,
+    device: DeviceOption = None,
     library: LibraryOption = None,
     backbone_file: Backbone = None,
     json: Json = None,

@@ -6,14 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from runtime.backends import Library
 from runtime.errors import UsageError
 from runtime.files import atomic
 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Record the result.")]
 Backbone = Annotated[Path | None, Option(help="The shipped weights' encoder, in place of the download.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")]
-LibraryOption = Annotated[Library | None, Option(help="What runs an .onnx file. [default: the faster one]")]
 
 
 def json_draft(stack: ExitStack, json: Path | None) -> Path | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from runtime.command import progress_bar
+from runtime.progress import counted
 
 Item = TypeVar("Item")
 
@@ -18,10 +19,7 @@ class Reporter:
 
     def track(self, items: Sequence[Item], description: str) -> Iterator[Item]:
         with progress_bar(quiet=not self.bars) as bar:
-            task = bar.add_task(description, total=len(items), unit="a second")
-            for item in items:
-                yield item
-                bar.advance(task)
+            yield from counted(items, len(items), description, bar)
 
 
 SILENT = Reporter()

@@ -11,8 +11,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from .backends import Library
-from .command import OPTIONAL_JSON_FILE, ExitCode, command, progress_bar, say
+from .command import OPTIONAL_JSON_FILE, DeviceOption, ExitCode, LibraryOption, command, progress_bar, say
 from .errors import UsageError
 from .files import STANDARD_STREAM
 from .video.settings import Format, Mode, Settings, mode_for
@@ -75,13 +74,11 @@ def main(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an existing FILE, or stale outputs in DIR/.")
     ] = False,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")
-    ] = None,
+    device: DeviceOption = None,
     threads: Annotated[
         int | None, Option(min=1, help="Cores for each CPU engine. [default: all; with --ray, 1]")
     ] = None,
-    library: Annotated[Library | None, Option(help="What runs an .onnx file. [default: the faster one]")] = None,
+    library: LibraryOption = None,
     hardware: Annotated[bool, Option(help="Use the GPU's codecs when the engine is on one.")] = True,
     ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Spread the inputs over a Ray cluster.")] = None,
     quiet: Annotated[bool, Option("--quiet", "-q", help="Say nothing but warnings and errors.")] = False,

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from .backends import Library
 from .errors import BackendError, ClosedPipeError, InputError, MamError, UsageError, is_out_of_memory, message_for
 
 if TYPE_CHECKING:
@@ -21,6 +22,12 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 OPTIONAL_JSON_FILE = "[FILE.json]"
+
+# The options of every command that opens an engine.
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")
+]
+LibraryOption = Annotated[Library | None, typer.Option(help="What runs an .onnx file. [default: the faster one]")]
 
 
 class ExitCode(IntEnum):

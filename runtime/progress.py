@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from typing import TypeVar
 
 from rich import progress
 from rich.console import Console
@@ -10,6 +12,8 @@ from rich.text import Text
 
 # A log gets a line after a tenth of the time that the run has taken so far, within these seconds.
 SHORTEST_PAUSE, LONGEST_PAUSE = 10.0, 300.0
+
+Item = TypeVar("Item")
 
 
 class _Rate(progress.ProgressColumn):
@@ -54,6 +58,17 @@ class Bar(progress.Progress):
             for task in self.tasks:
                 if task.visible and not task.finished:
                     self.console.out(line_for(task), highlight=False)
+
+
+def counted(items: Iterable[Item], total: int, description: str, bar: progress.Progress) -> Iterator[Item]:
+    """Yield `items`, and show how many are done. Rich's own `track` stops counting where no bar is drawn."""
+    task = bar.add_task(description, total=total, unit="a second")
+    try:
+        for item in items:
+            yield item
+            bar.advance(task)
+    finally:
+        bar.remove_task(task)
 
 
 def line_for(task: progress.Task) -> str:

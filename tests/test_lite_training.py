@@ -20,12 +20,12 @@ from mamnet.training.lite.cache import FeatureCache
 from mamnet.training.lite.course import LiteCourse
 from mamnet.training.lite.views import View
 from mamnet.training.precision import Fp32ConvOnCpu
-from mamnet.training.progress import counted
 from mamnet.training.ranks import Ranks
-from mamnet.training.recipe import TrainingSettings
+from mamnet.training.recipe import Settings
 from mamnet.training.teacher import Teacher, _share_out
 from runtime import progress
 from runtime.command import progress_bar
+from runtime.progress import counted
 from runtime.video.stills.reader import read_still
 
 from .helpers import ball, fails, invoke, noise, reference, write_data_set, write_image
@@ -66,9 +66,7 @@ def test_a_view_moves_frame_and_label_together_and_shows_what_its_kind_says(kind
 
 
 def test_a_batch_holds_the_tokens_of_its_own_key_frames(data_set, lite_ckpt, tmp_path):
-    settings = TrainingSettings(
-        tmp_path, images=(data_set / "video3",), videos=(data_set,), size=64, holdout=0, batch=8
-    )
+    settings = Settings(tmp_path, images=(data_set / "video3",), videos=(data_set,), size=64, holdout=0, batch=8)
     course, corpus = LiteCourse(checkpoint.load(lite_ckpt), settings, Ranks(CPU)), load_corpus(settings, QUIET)
 
     def redness(frames):
@@ -107,7 +105,7 @@ def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
 
 def test_a_teacher_labels_each_shot_once(footage, tmp_path):
     write_video(footage / "cut.mp4", balls(2) + [255 - frame for frame in balls(2, seed=1)])
-    teacher = Teacher(Redness(), TrainingSettings(footage / "out", videos=(footage,), size=64), CPU)
+    teacher = Teacher(Redness(), Settings(footage / "out", videos=(footage,), size=64), CPU)
     clips = teacher.label_footage(0, QUIET)
     assert [len(clip.frames) for clip in clips] == [4] * 8 + [2]
     frame, label = (read_still(files[1]).astype(int) for files in (clips[3].frames, clips[3].labels))
@@ -120,7 +118,7 @@ def test_a_teacher_labels_each_shot_once(footage, tmp_path):
 def test_a_teacher_reads_each_videos_packets_once_unless_it_changes(footage, monkeypatch):
     opened, open_container = [], video_clips.open_container
     monkeypatch.setattr(video_clips, "open_container", lambda name: opened.append(name) or open_container(name))
-    teacher = Teacher(Redness(), TrainingSettings(footage / "out", videos=(footage,), size=64), CPU)
+    teacher = Teacher(Redness(), Settings(footage / "out", videos=(footage,), size=64), CPU)
     assert (len(teacher.label_footage(0, QUIET)), len(opened)) == (8, 4)
     write_video(footage / "0.mp4", balls(12))
     assert (len(teacher.label_footage(0, QUIET)), len(opened)) == (9, 5)
@@ -130,7 +128,7 @@ def test_a_teacher_covers_a_video_whatever_labels_it_has(tmp_path):
     write_data_set(tmp_path / "set", videos=1, frames=12)
     for label in sorted((tmp_path / "set/video0/GT_object_level").iterdir())[1:]:
         label.unlink()
-    teacher = Teacher(Redness(), TrainingSettings(tmp_path / "out", videos=(tmp_path / "set",), size=64), CPU)
+    teacher = Teacher(Redness(), Settings(tmp_path / "out", videos=(tmp_path / "set",), size=64), CPU)
     assert len(teacher.label_footage(0, QUIET)) == 3
 
 
@@ -148,7 +146,7 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
 
     (network := Redness()).register_forward_pre_hook(wait_for_a_line)
     with progress_bar() as bar:
-        Teacher(network, TrainingSettings(footage / "out", videos=(footage,), size=64), CPU).label_footage(0, bar)
+        Teacher(network, Settings(footage / "out", videos=(footage,), size=64), CPU).label_footage(0, bar)
         assert (network.calls, bar.tasks) == (8, [])  # A task that stayed would be logged until the run ends.
         assert [bar.tasks[0].completed for _ in counted("abc", 3, "Letters", bar)] == [0, 1, 2]
 
@@ -156,7 +154,7 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
 @torch.no_grad()
 def test_training_changes_neither_lites_keys_nor_its_maps(lite_ckpt, tmp_path):
     network, clips = checkpoint.load(lite_ckpt), noise(1, 2, 64, 64)
-    LiteCourse(network, TrainingSettings(tmp_path, videos=(tmp_path,), size=64), Ranks(CPU))
+    LiteCourse(network, Settings(tmp_path, videos=(tmp_path,), size=64), Ranks(CPU))
     assert list(network.state_dict()) == list(torch.load(lite_ckpt))
     np.testing.assert_array_equal(network(torch.from_numpy(clips)), reference(lite_ckpt, clips))
     exempt = next(module for module in network.modules() if isinstance(module, Fp32ConvOnCpu))
@@ -189,7 +187,7 @@ def test_a_student_learns_from_unlabelled_footage_and_takes_on_its_teachers_term
 
 def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypatch):
     write_data_set(tmp_path / "set", videos=2, frames=4)
-    whole = TrainingSettings(tmp_path / "whole", videos=(tmp_path / "set",), ckpt=lite_ckpt, size=64, epochs=1, batch=2)
+    whole = Settings(tmp_path / "whole", videos=(tmp_path / "set",), ckpt=lite_ckpt, size=64, epochs=1, batch=2)
     whole = replace(whole, cache=tmp_path / "cache")
     expected, lines = checkpoint.digest(checkpoint.read_state(loop.train(whole))), []
 
@@ -209,7 +207,7 @@ def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypa
 @pytest.mark.parametrize(("videos", "kept", "held"), [(4, 24, 8), (2, 8, 8), (1, 7, 1)])
 def test_any_fine_tuning_holds_something_out(tmp_path, videos, kept, held):
     write_data_set(tmp_path, videos=videos)
-    corpus = load_corpus(TrainingSettings(tmp_path, videos=(tmp_path,), ckpt=tmp_path), QUIET)
+    corpus = load_corpus(Settings(tmp_path, videos=(tmp_path,), ckpt=tmp_path), QUIET)
     sides = [{frame for video in side for frame in video.frames} for side in (corpus.videos, corpus.held_out)]
     assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (kept, held, set())
 

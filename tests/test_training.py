@@ -17,7 +17,7 @@ from mamnet.training.corpus import load_corpus
 from mamnet.training.optimiser import make_optimisers, rate_factor
 from mamnet.training.paper.batches import PaperBatches, collate
 from mamnet.training.paper.objective import PaperObjective
-from mamnet.training.recipe import RECIPES, TrainingSettings
+from mamnet.training.recipe import RECIPES, Settings
 from runtime import InputError
 from runtime.command import progress_bar
 
@@ -48,7 +48,7 @@ def test_losses_match_independently_worked_values():
 
 
 def test_the_defaults_are_the_papers(small_ckpt, tmp_path):
-    settings, paper = TrainingSettings(tmp_path, videos=(tmp_path,)), RECIPES["paper"]
+    settings, paper = Settings(tmp_path, videos=(tmp_path,)), RECIPES["paper"]
     assert [(s.frames, s.batch, s.epochs) for s in settings.stages()] == [(1, 18, 16), (4, 4, 12)]
     (adam,) = make_optimisers(checkpoint.load(small_ckpt), paper, paper.lr)
     assert [group["lr"] for group in adam.param_groups] == pytest.approx([1e-5, 1e-4])
@@ -69,7 +69,7 @@ def test_training_runs_the_reference_network(small_ckpt, frozen):
 
 @pytest.mark.parametrize("strong", [False, True])
 def test_augmentation_moves_frames_and_labels_together(data_set, tmp_path, strong):
-    settings = TrainingSettings(tmp_path, videos=(data_set,))
+    settings = Settings(tmp_path, videos=(data_set,))
     batches = PaperBatches(load_corpus(settings, QUIET), settings.stages()[1], 64, strong, (0,), 0, 1)
     sides, directions = set(), set()
     for step in range(5):
@@ -95,7 +95,7 @@ def imagenet(tmp_path_factory):
     [{"lr": 1e-3, "epochs": 0.5, "batch": 2}, {"recipe": "quick", "freeze_backbone": True, "epochs": 0.5, "batch": 2}],
 )
 def test_a_run_lowers_the_loss_and_resumes_to_the_same_state(data_set, imagenet, tmp_path, monkeypatch, options):
-    whole = TrainingSettings(
+    whole = Settings(
         tmp_path / "whole",
         videos=(data_set,),
         backbone="resnet18",
@@ -195,7 +195,7 @@ def test_sparse_and_empty_labels_are_counted(data_set, tmp_path):
     root = shutil.copytree(data_set, tmp_path / "set")
     (root / "video0/GT_object_level/00001.png").unlink()
     write_image(root / "video1/GT_object_level/00001.png", ball()[1] * 0)
-    summary = load_corpus(TrainingSettings(tmp_path, videos=(root,)), QUIET).summary()
+    summary = load_corpus(Settings(tmp_path, videos=(root,)), QUIET).summary()
     assert "1 without a label" in summary
     assert "1 empty masks" in summary
 

@@ -1,1 +1,1 @@
-"""Training: `recipe.TrainingSettings` says what to do, and `loop.train` does it."""
+"""Training: `recipe.Settings` says what to do, and `loop.train` does it."""

@@ -10,7 +10,7 @@ from typer import Option
 from runtime.command import command, progress_bar, say
 from runtime.errors import require
 
-from .recipe import Backbone, TrainingSettings
+from .recipe import Backbone, Settings
 
 
 @command
@@ -44,7 +44,7 @@ def main(
     seed: int = 0,
 ) -> None:
     """Train a network. Run the same command again to resume, or under torchrun for several GPUs."""
-    settings = TrainingSettings(
+    settings = Settings(
         out=out, images=tuple(images or ()), videos=tuple(videos or ()), recipe=recipe, backbone=backbone,
         backbone_file=backbone_file, ckpt=ckpt, freeze_backbone=freeze_backbone, stage=stage, size=size,
         epochs=epochs, batch=batch, lr=lr, minutes=minutes, holdout=holdout, seed=seed, network=network,

@@ -10,12 +10,12 @@ import numpy as np
 from rich.progress import Progress
 
 from runtime.errors import InputError
+from runtime.progress import counted
 from runtime.video.stills.reader import read_still
 
 from ..datasets import Video, find_videos
 from ..labels import read_mask
-from .progress import counted
-from .recipe import TrainingSettings
+from .recipe import Settings
 
 MOST_HELD_OUT = 200
 
@@ -54,7 +54,7 @@ class Corpus:
 
 
 def load_corpus(
-    settings: TrainingSettings, bar: Progress, taught: list[Video] | None = None, round_down: bool = False
+    settings: Settings, bar: Progress, taught: list[Video] | None = None, round_down: bool = False
 ) -> Corpus:
     """`taught` are the clips that a teacher labelled. They stand in for `settings.videos`.
 
@@ -77,7 +77,7 @@ def load_corpus(
 
 
 def _hold_out(
-    stills: list[Video], videos: list[Video], settings: TrainingSettings, least: int, with_objects: set[str]
+    stills: list[Video], videos: list[Video], settings: Settings, least: int, with_objects: set[str]
 ) -> tuple[list[Video], list[Video], list[Video]]:
     """The stills and the videos to train on, and what is held out: `least` videos or stills, or more."""
 

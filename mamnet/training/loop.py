@@ -22,7 +22,7 @@ from .optimiser import make_optimisers, rate_factor
 from .paper.batches import PaperBatch
 from .paper.objective import PaperObjective
 from .ranks import Ranks, join_ranks, share_batch_norm
-from .recipe import Stage, TrainingSettings
+from .recipe import Settings, Stage
 from .start import course_for, inherits_terms, initial_network, load_teacher
 from .state import Position, read_run, save_run
 from .teacher import Teacher
@@ -44,7 +44,7 @@ class Step:
 
 
 def train(
-    settings: TrainingSettings,
+    settings: Settings,
     on_step: Callable[[Step], None] = lambda step: None,
     say: Callable[[str], None] = print,
     bar: Progress | None = None,
@@ -72,7 +72,7 @@ class _Run:
 
     def __init__(
         self,
-        settings: TrainingSettings,
+        settings: Settings,
         ranks: Ranks,
         on_step: Callable[[Step], None],
         say: Callable[[str], None],

@@ -56,7 +56,7 @@ LITE_RECIPE = Recipe((Stage(frames=2, batch=12, epochs=6, share=1),), 2e-3, quic
 
 
 @dataclass(frozen=True)
-class TrainingSettings:
+class Settings:
     """The options of `mam-train`. None means the recipe's own value."""
 
     out: Path
@@ -157,6 +157,3 @@ class TrainingSettings:
 
     def size_of(self, stage: Stage) -> int:
         return max(64, 32 * round(self.size * stage.scale / 32))
-
-
-Settings = TrainingSettings  # Its name in the manual of the first release.

@@ -11,24 +11,24 @@ from ..network import MMN
 from .lite.course import LiteCourse
 from .paper.course import PaperCourse
 from .ranks import Ranks
-from .recipe import TrainingSettings
+from .recipe import Settings
 
 # A course gives the loop its stages, their batches and their objective.
 Course = PaperCourse | LiteCourse
 
 
-def load_teacher(settings: TrainingSettings) -> Network | None:
+def load_teacher(settings: Settings) -> Network | None:
     if not settings.teacher:
         return None
     return pretrained.load_network(settings.teacher, settings.teacher_backbone_file, "--teacher-backbone-file")
 
 
-def inherits_terms(settings: TrainingSettings, teacher: Network | None) -> bool:
+def inherits_terms(settings: Settings, teacher: Network | None) -> bool:
     """Whether the run starts from shipped weights, or is taught by some that are not for commercial use."""
     return bool((settings.ckpt and pretrained.is_shipped(settings.ckpt)) or (teacher and teacher.non_commercial))
 
 
-def initial_network(settings: TrainingSettings) -> Network:
+def initial_network(settings: Settings) -> Network:
     torch.manual_seed(settings.seed)
     network: Network
     if settings.ckpt:
@@ -45,7 +45,7 @@ def initial_network(settings: TrainingSettings) -> Network:
     return network
 
 
-def course_for(network: Network, settings: TrainingSettings, ranks: Ranks) -> Course:
+def course_for(network: Network, settings: Settings, ranks: Ranks) -> Course:
     """The course for this network. This also freezes what is not trained, and adds a motion head if it needs one."""
     for name, weight in network.named_parameters():
         weight.requires_grad_(

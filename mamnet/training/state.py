@@ -7,7 +7,7 @@ from typing import Any
 from runtime.errors import InputError
 
 from ..tensor_files import read_tensors, write_tensors
-from .recipe import TrainingSettings
+from .recipe import Settings
 
 FORMAT = 2
 
@@ -29,7 +29,7 @@ class Position:
     after: dict[str, float] | None = None  # The held-out scores of best.pth.
 
 
-def _as_text(settings: TrainingSettings) -> dict[str, str]:
+def _as_text(settings: Settings) -> dict[str, str]:
     """The settings that shape the run. Its folders may move, and the time budget may change."""
 
     def text(value: object) -> str:
@@ -40,11 +40,11 @@ def _as_text(settings: TrainingSettings) -> dict[str, str]:
     return {name: text(value) for name, value in asdict(settings).items() if name not in ("out", "cache", "minutes")}
 
 
-def save_run(settings: TrainingSettings, content: dict[str, Any]) -> None:
+def save_run(settings: Settings, content: dict[str, Any]) -> None:
     write_tensors({"format": FORMAT, "settings": _as_text(settings), **content}, settings.out / "state.pt")
 
 
-def read_run(settings: TrainingSettings) -> dict[str, Any] | None:
+def read_run(settings: Settings) -> dict[str, Any] | None:
     """The state of the run in `settings.out`, or None if that is a new one."""
     path = settings.out / "state.pt"
     if not path.exists():

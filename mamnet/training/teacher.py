@@ -17,6 +17,7 @@ from runtime.clips import CLIP_FRAMES
 from runtime.errors import AccuracyError
 from runtime.files import atomic, write_json
 from runtime.images import resize
+from runtime.progress import counted
 from runtime.scenes import is_cut
 
 from .. import checkpoint
@@ -25,8 +26,7 @@ from ..datasets import Video
 from ..disk import file_identity, name_for, require_room
 from ..footage import find_sources, most_clips, sample_clips
 from .precision import mixed_precision
-from .progress import counted
-from .recipe import TrainingSettings
+from .recipe import Settings
 
 FORMAT = 1
 MOST_CLIPS = 2000
@@ -41,7 +41,7 @@ _BYTES_PER_PIXEL = 0.6  # A stored frame and its label take at most this much.
 @dataclass(frozen=True)
 class Teacher:
     network: Network
-    settings: TrainingSettings
+    settings: Settings
     device: torch.device
 
     def label_footage(self, later_bytes_per_frame: int, bar: Progress) -> list[Video]:

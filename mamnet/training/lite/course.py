@@ -12,7 +12,7 @@ from ...lite.network import Lite
 from ..corpus import Corpus
 from ..precision import Fp32ConvOnCpu, mixed_precision
 from ..ranks import Ranks
-from ..recipe import LITE_RECIPE, Stage, TrainingSettings
+from ..recipe import LITE_RECIPE, Settings, Stage
 from .batches import LiteBatches
 from .cache import FeatureCache
 from .objective import LiteObjective
@@ -26,7 +26,7 @@ FINE_TUNING_RATE = 0.2  # A checkpoint learns at this fraction of the rate, or i
 class LiteCourse:
     recipe = LITE_RECIPE
 
-    def __init__(self, network: Lite, settings: TrainingSettings, ranks: Ranks) -> None:
+    def __init__(self, network: Lite, settings: Settings, ranks: Ranks) -> None:
         self.network, self.settings, self.ranks = network, settings, ranks
         self.stages = settings.override(list(self.recipe.stages))
         self.lr = settings.lr or self.recipe.lr * (FINE_TUNING_RATE if settings.ckpt else 1)

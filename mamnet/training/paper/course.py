@@ -5,7 +5,7 @@ from rich.progress import Progress
 from ...network import MMN
 from ..corpus import Corpus
 from ..ranks import Ranks
-from ..recipe import RECIPES, Stage, TrainingSettings
+from ..recipe import RECIPES, Settings, Stage
 from .batches import PaperBatches
 from .objective import PaperObjective
 
@@ -13,7 +13,7 @@ from .objective import PaperObjective
 class PaperCourse:
     cache_bytes_per_frame = 0
 
-    def __init__(self, network: MMN, settings: TrainingSettings, ranks: Ranks) -> None:
+    def __init__(self, network: MMN, settings: Settings, ranks: Ranks) -> None:
         self.network, self.settings, self.ranks = network, settings, ranks
         self.recipe, self.stages = RECIPES[settings.recipe], settings.stages()
         self.lr = settings.lr or self.recipe.lr
