@@ -117,18 +117,22 @@ def write_record(output, content):
     (folder / f"{hashlib.sha256(output.name.encode()).hexdigest()[:16]}.json").write_text(json.dumps(content))
 
 
-def test_the_first_releases_records_count_and_then_notice_a_rename(toy, tmp_path):
+def write_as_the_first_release(output, frames, engine):
     def stamp(*files):
         return [len(files), sum(f.stat().st_size for f in files), max(f.stat().st_mtime_ns for f in files)]
 
-    frames, output = [tmp_path / "a" / f"{t}.png" for t in range(2)], tmp_path / "out" / "a.mp4"
-    for t, path in enumerate(frames):
-        write_image(path, ball(t)[0])
     output.parent.mkdir()
     output.write_bytes(b"made by 0.1.0")
     chosen = {"mode": "overlay", "format": "mp4"} | dict.fromkeys(["background", "fps", "hardware", "background_file"])
-    made_from = {"engine": hashlib.sha256(toy.read_bytes()).hexdigest(), "settings": chosen, "input": stamp(*frames)}
+    made_from = {"engine": hashlib.sha256(engine.read_bytes()).hexdigest(), "settings": chosen, "input": stamp(*frames)}
     write_record(output, {"format": 1, **made_from, "output": stamp(output)})
+
+
+def test_the_first_releases_records_count_and_then_notice_a_rename(toy, tmp_path):
+    frames, output = [tmp_path / "a" / f"{t}.png" for t in range(2)], tmp_path / "out" / "a.mp4"
+    for t, path in enumerate(frames):
+        write_image(path, ball(t)[0])
+    write_as_the_first_release(output, frames, toy)
     assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy)] == ["skipped"]
     frames[0].rename(frames[0].with_stem("2"))
     assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy)] == ["stale"]

@@ -1,7 +1,5 @@
 """Photos are not a video's frames, no frame sees across a cut, and nothing in a folder is passed over in silence."""
 
-import hashlib
-
 import cv2
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from runtime.video.settings import Settings
 
 from .fake_gpu import on_cpu
 from .helpers import ball, invoke, write_image
-from .test_batch import outputs, write_record
+from .test_batch import outputs, write_as_the_first_release
 from .test_scene_cuts import LITE, SIZE, shot
 from .videos import balls, read_pngs, read_video, write_video
 
@@ -105,15 +103,8 @@ def test_a_photo_leaves_its_name_to_the_video_beside_it(toy, tmp_path):
 
 
 def test_photos_that_the_first_release_made_a_video_of_are_done(toy, tmp_path):
-    def stamp(*files):
-        return [len(files), sum(f.stat().st_size for f in files), max(f.stat().st_mtime_ns for f in files)]
-
     roll, output = write_photos(tmp_path / "roll"), tmp_path / "out" / "roll.mp4"
-    output.parent.mkdir()
-    output.write_bytes(b"made by 0.1.0")
-    chosen = {"mode": "overlay", "format": "mp4"} | dict.fromkeys(["background", "fps", "hardware", "background_file"])
-    made_from = {"engine": hashlib.sha256(toy.read_bytes()).hexdigest(), "settings": chosen}
-    write_record(output, {"format": 1, **made_from, "input": stamp(*roll.iterdir()), "output": stamp(output)})
+    write_as_the_first_release(output, roll.iterdir(), toy)
     assert [outcome.status for outcome in process_all([roll], output.parent, toy)] == ["skipped"]
 
 

@@ -134,6 +134,7 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
 
 def test_the_terms_survive_in_pytorchs_private_notes_and_add_no_key(state, tmp_path):
     network = checkpoint.from_state(state, "x")
+    assert not network.non_commercial
     network.non_commercial = True
     checkpoint.save(network, path := tmp_path / "best.pth")
     assert checkpoint.load(path).non_commercial

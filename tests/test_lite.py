@@ -131,15 +131,6 @@ def test_a_checkpoint_names_its_network_in_any_wrapper_and_a_later_one_is_refuse
         checkpoint.from_state(state | {"lite_format": torch.tensor(2)}, "It")
 
 
-def test_terms_survive_a_checkpoint_that_the_authors_strict_loading_accepts(small_ckpt, tmp_path):
-    network = checkpoint.load(small_ckpt)
-    assert not network.non_commercial
-    network.non_commercial = True
-    checkpoint.save(network, tmp_path / "best.pth")
-    assert checkpoint.load(tmp_path / "best.pth").non_commercial
-    assert set(torch.load(tmp_path / "best.pth")) == set(torch.load(small_ckpt))
-
-
 def test_lites_terms_survive_any_conversion(lite_ckpt):
     network = checkpoint.load(lite_ckpt)
     assert not network.non_commercial

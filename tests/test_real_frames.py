@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from runtime import Engine
+from export.plan_check import reference_engine
 from runtime.images import resize
 from runtime.video.stills.reader import read_still
 
@@ -18,7 +18,7 @@ pytestmark = needs_shared
 def worst_error(folder, ckpt, videos):
     """The largest mean error of a frame's map against the reference network, over a clip of each video."""
     errors = []
-    with Engine(folder / "model.onnx", "cpu") as engine:
+    with reference_engine(folder / "model.onnx") as engine:
         size = engine.spec.size
         for video in videos:
             frames = [read_still(path) for path in sorted((video / "Imgs").iterdir())[:4]]
