@@ -92,9 +92,8 @@ class Verdict:
     def to_json(self) -> dict[str, float | None]:
         """JSON has no infinity, which a candidate that overflows gets. That is left out."""
         names = ("s_loss", "disagreement", "motion_disagreement", "mean_difference", "limit")
-        return {name: getattr(self, name) for name in names if getattr(self, name) != np.inf} | {
-            "clips": len(self.maps)
-        }
+        figures = {name: value for name in names if (value := getattr(self, name)) != np.inf}
+        return figures | {"clips": len(self.maps)}
 
 
 class Gate:

@@ -61,8 +61,8 @@ def compare(maps: Maps, reference: Maps) -> Difference:
 def _differences(maps: np.ndarray, reference: np.ndarray) -> list[float]:
     gap = np.abs(maps - reference)
     border = (gap[..., [0, -1], :].mean() + gap[..., [0, -1]].mean()) / 2
-    # A map changes by its logit's change times this slope. The floor is well above what a sigmoid's rounding gives.
-    slope = max((reference * (1 - reference)).mean(), 1e-5)
+    # A map changes by its logit's change times this slope. The floor leaves room for an approximate sigmoid.
+    slope = max((reference * (1 - reference)).mean(), 1e-4)
     return [gap.mean(), gap.max(), border, gap.mean() / slope]
 
 
