@@ -116,6 +116,12 @@ def test_a_plan_goes_without_a_digest_only_if_that_is_what_tensorrt_refuses(monk
     assert result == (with_digest(built) if has_digest else None)
 
 
+def test_format_1_gets_the_defaults_of_the_later_fields(toy, tmp_path):
+    assert read_spec(described_as(toy, tmp_path / "old.onnx", FORMAT_1)) == Spec(
+        64, motion=True, network="paper", backbone="resnet50", weights="9bb8cb07b7c7d130", format=1
+    )
+
+
 @pytest.mark.parametrize(
     ("fields", "on_openvino"),
     [

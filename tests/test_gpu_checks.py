@@ -24,6 +24,7 @@ from export.polygraphy_setup import environment
 from export.second_opinion import Case, Opinion, ask_polygraphy, make_case
 from export.tracing import engine_file
 from runtime import AccuracyError, BackendError, Engine
+from runtime.backends.openvino.library import has_bfloat16
 from runtime.cuda import driver
 from runtime.spec import read_spec
 
@@ -90,7 +91,7 @@ def test_a_plan_that_misses_is_rebuilt_with_more_in_fp32(gpu, export, tmp_path, 
     assert (tmp_path / "model.onnx").read_bytes() == gpu.sources[2]
     assert len(simulated) == 3
     assert "against PyTorch on cuda:0" in plan.checked[-1]
-    assert all(note.startswith("bfloat16") for note in source.unchecked)  # That depends on the CPU.
+    assert [note.partition(",")[0] for note in source.unchecked] == ([] if has_bfloat16() else ["bfloat16"])
 
 
 def test_the_export_gives_up_after_the_last_step(gpu, export, tmp_path):

@@ -92,7 +92,8 @@ def test_a_wrong_choice_or_a_damaged_file_gets_one_line(toy, tmp_path):
     with pytest.raises(InputError, match="runs on the CPU"):
         Engine(toy, "cuda", library="openvino")
     (path := tmp_path / "cut.onnx").write_bytes(toy.read_bytes()[40:])
-    with pytest.raises(BackendError, match=r"^OpenVINO cannot load the engine \(.+\)\. Copy or export it again, or"):
+    advice = r'Copy or export it again, or give library="onnxruntime"\.'
+    with pytest.raises(BackendError, match=rf"^OpenVINO cannot load the engine \(.+\)\. {advice}$"):
         Engine(path, library="openvino")
 
 
