@@ -1,24 +1,35 @@
-"""`mam-build`'s job: a plan from an exported ONNX file, with neither torch nor onnx installed."""
+"""`mam-build`: making a plan from an exported ONNX file, with neither torch nor onnx installed."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from runtime import AccuracyError, InputError
+from runtime import BackendError, InputError
+from runtime.errors import message_for
 from runtime.files import StrPath, atomic
 from runtime.spec import PLAN_SUFFIXES, read_spec
 
 from . import parity
-from .evidence import check_evidence, evidence_folder
-from .ownership import refuse_foreign
-from .plan import build_plan, find_builder
-from .plan_check import Comparison, PlanCheck, reference_engine
-from .report import Written
+from .folder import refuse_foreign
+from .plan import find_builder
+from .report import Check, OutputFile, Status
+from .second_opinion import evidence_folder, refuse_foreign_evidence
+from .verify import Expected, add_second_opinion, reference_engine, write_plan
 
 
 def build(
     onnx: StrPath, output: StrPath | None = None, targets: Sequence[str] = (), device: str | None = None
-) -> Written:
-    """Build `output`, by default model.plan beside model.onnx or model.trt.onnx. It appears only when checked."""
+) -> OutputFile:
+    """Build a TensorRT plan. If there is a GPU, the plan is written only after it has given the right maps there.
+
+    Args:
+        onnx: The model.onnx that `mam-export` wrote, or for INT8 its model.trt.onnx.
+        output: Where to write the plan. By default it is model.plan beside the ONNX file.
+        targets: The GPUs for a TensorRT-RTX plan, such as "sm89", or "current".
+        device: The GPU to build and verify on, as "cuda:N", or "cpu" to use none. By default it is the first.
+
+    Returns:
+        The plan's path, and what was and was not checked.
+    """
     source = Path(onnx)
     spec = read_spec(source)
     if source.suffix.lower() != ".onnx" or spec.built_by:
@@ -29,22 +40,24 @@ def build(
     if path.suffix.lower() not in PLAN_SUFFIXES:
         raise InputError(f"{path} would not be recognised as a plan. End its name in .plan.")
     refuse_foreign([path], "-o")
-    check_evidence(evidence_folder(path))
+    refuse_foreign_evidence(evidence_folder(path))
     builder = find_builder(targets, device)
 
-    def maps_on_cpu() -> parity.Maps:
-        with reference_engine(source) as engine:
-            return parity.maps_of(engine, parity.probe_batch(spec))
-
-    with atomic(path) as draft:
-        plan = build_plan(builder, source.read_bytes(), spec)
-        draft.write_bytes(plan.content)
-        written = Written(path, draft)
-        try:
-            PlanCheck(builder, plan, source, written, device).run(Comparison("the ONNX file", maps_on_cpu))
-        except AccuracyError as error:
-            if spec.precision == "fp32":
-                raise
-            raise AccuracyError(f"On this GPU, mam-export would try again with more in FP32. {error}") from error
-        refuse_foreign([path], "-o")  # A build takes minutes, in which a file may have appeared.
-    return written
+    with atomic(path) as temporary:
+        plan = OutputFile(path, temporary)
+        maps = None
+        if builder.gpu:
+            try:
+                with reference_engine(source) as engine:
+                    maps = parity.maps_of(engine, parity.synthetic_batch(spec))
+            except (ImportError, BackendError) as error:  # The stored probe outputs need no library.
+                plan.add(Check(Status.SKIPPED, f"its whole maps against the ONNX file. {message_for(error)}"))
+        expected = Expected("the ONNX file", maps)
+        write_plan(builder, source, plan, device, expected)
+        add_second_opinion(plan, source, device, expected)
+        if failure := plan.failure:
+            can_fall_back = failure.status is Status.INACCURATE and spec.precision != "fp32"
+            advice = " On this GPU, mam-export would try again with more in FP32." if can_fall_back else ""
+            raise failure.as_error(f"No plan was written.{advice}")
+        refuse_foreign([path], "-o")  # A build takes minutes, in which someone may have made that file.
+    return plan

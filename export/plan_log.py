@@ -1,6 +1,6 @@
-"""What TensorRT-RTX's build log says of a plan's layers: the memory that they move, and their precision.
+"""Reading TensorRT-RTX's build log for the precision of a plan's layers and the memory that they move.
 
-TensorRT builds wider layers without a word where it dislikes a graph.
+The precision needs checking because TensorRT silently builds a layer in a higher one if it has no kernel for it.
 """
 
 import math
@@ -20,14 +20,18 @@ _TENSOR = re.compile(r"Dimensions: \[([^\]]*)\].*?Datatype: (\w+)")
 
 
 def of_first_profile(layers: Sequence[str], profiles: int) -> list[str]:
-    """The lines of the profile for one clip. The log numbers a plan's parts, and each profile has equally many."""
-    parts = [int(found[1]) if (found := re.search(r"_myl(\d+)_\d+, LayerType", line)) else 0 for line in layers]
-    each = (max(parts, default=0) + 1) / max(profiles, 1)
-    return [line for line, part in zip(layers, parts, strict=True) if part < each]
+    """The log lines of the layers in the first optimisation profile, which is the one for a single clip.
+
+    Each layer's name has the number of its subgraph in it, and each profile has equally many subgraphs.
+    """
+    matches = [re.search(r"_myl(\d+)_\d+, LayerType", line) for line in layers]
+    subgraphs = [int(match[1]) if match else 0 for match in matches]
+    per_profile = (max(subgraphs, default=0) + 1) / max(profiles, 1)
+    return [line for line, subgraph in zip(layers, subgraphs, strict=True) if subgraph < per_profile]
 
 
 def tensor_bytes(layers: Sequence[str]) -> int | None:
-    """The size of all that these lines' layers read and write, weights included. None if the log does not say."""
+    """The bytes that the layers in these log lines read and write, with weights, or None if the log does not say."""
     tensors = [(shape.split(","), kind) for line in layers for shape, kind in _TENSOR.findall(line) if shape]
     if not tensors or not all(kind in _BYTES and all(map(str.isdigit, shape)) for shape, kind in tensors):
         return None
@@ -36,17 +40,17 @@ def tensor_bytes(layers: Sequence[str]) -> int | None:
 
 @dataclass(frozen=True)
 class LayerTypes:
-    """How many layers the build log shows in each type, and the names of those that it does not show."""
+    """How many layers the build log shows in each precision, and the names of the layers that it does not show."""
 
     counts: dict[str, int]
     unlisted: list[str]
 
 
 def asked_types(trt: Any, network: Any, kind: Any) -> dict[str, str]:
-    """For each layer of this `kind` in a parsed network, if it is named after a module."""
+    """The precision that the graph asks for, for each layer of this `kind` that is named after a PyTorch module."""
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     dequantised = {layer.get_output(0).name for layer in layers if layer.type == trt.LayerType.DEQUANTIZE}
-    # The parser gives a linear layer's weights one more axis.
+    # The parser puts a reshape between a linear layer and its dequantised weights.
     shuffles = [layer for layer in layers if layer.type == trt.LayerType.SHUFFLE]
     dequantised |= {layer.get_output(0).name for layer in shuffles if layer.get_input(0).name in dequantised}
 
@@ -63,22 +67,24 @@ def asked_types(trt: Any, network: Any, kind: Any) -> dict[str, str]:
 
 
 def check_types(asked: Mapping[str, str], layers: Sequence[str], log: Sequence[str]) -> LayerTypes:
-    """Hold the `layers` lines of TensorRT-RTX's build log to the types that the graph asks for."""
+    """Fail if the build log's `layers` lines show a higher precision than the graph `asked` for."""
     if any("UINT8 zero_point" in line for line in log):
         raise BackendError("TensorRT would misread this graph's uint8 quantisation. Build from model.trt.onnx.")
     multiplying: dict[str, set[str]] = {}
     others: dict[str, set[str]] = {}
     for line in layers:
-        if (found := re.search(r"Datatype: (\w+)", line)) and found[1] in _LOGGED:
+        found = re.search(r"Datatype: (\w+)", line)
+        if found and found[1] in _LOGGED:
             kernels = multiplying if re.search(r"LayerType: (correlation|gemm|runtime_fusion)", line) else others
             for name in asked.keys() & re.findall(r"\[ONNX Layer: ([^\]]+)", line):
                 kernels.setdefault(name, set()).add(_LOGGED[found[1]])
     # A layer may be named on the kernels that rearrange its data too, so those that multiply take precedence.
     logged = others | multiplying
     built = {name: max(logged[name], key=PRECISION_BITS.__getitem__) for name in asked if name in logged}
-    if wider := [name for name, kind in built.items() if PRECISION_BITS[kind] > PRECISION_BITS[asked[name]]]:
+    higher = [name for name, kind in built.items() if PRECISION_BITS[kind] > PRECISION_BITS[asked[name]]]
+    if higher:
         raise BackendError(
-            f"TensorRT built {len(wider)} layers wider than the graph asks for (first {wider[0]}, in "
-            f"{built[wider[0]].upper()}). Try another TensorRT version."
+            f"TensorRT built {len(higher)} layers in a higher precision than the graph asks for (first {higher[0]}, "
+            f"in {built[higher[0]].upper()}). Try another TensorRT version."
         )
     return LayerTypes(dict(Counter(built.values())), [name for name in asked if name not in built])

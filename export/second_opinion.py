@@ -1,4 +1,7 @@
-"""A plan that failed its check, run again in NVIDIA's Polygraphy: is the plan at fault, or our code around it?"""
+"""Rerunning a plan that failed in NVIDIA's Polygraphy, to tell whether the plan or our code around it is at fault.
+
+The plan, its inputs and a script that repeats the run are left in an evidence folder, for a bug report.
+"""
 
 import importlib.util
 import os
@@ -9,23 +12,30 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from runtime import Engine, InputError
 from runtime.backends import gpu_index
 from runtime.backends.cpu import CpuRunner
-from runtime.errors import first_line
+from runtime.errors import first_line, require
 from runtime.spec import Spec
 
 from . import parity
-from .evidence import start_evidence
 from .plan import profile_for
-from .polygraphy_setup import environment, import_polygraphy
 
 TIMEOUT_SECONDS = 600
+
+_LIBRARY_PATH = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
+_SCRIPT = "reproduce.sh"
+_EVIDENCE_FILES = ("model.plan", "model.onnx", "inputs.json", "expected.json", _SCRIPT)
+# The script ends with this line, by which we know that an evidence folder is ours.
+_SIGNATURE = "# Written by mam-vsod, which removes the files of this failure once a plan passes.\n"
 
 
 @dataclass(frozen=True)
@@ -36,16 +46,8 @@ class Case:
     expected: parity.Maps
 
 
-@dataclass(frozen=True)
-class Opinion:
-    """`plan_is_good` is true only if Polygraphy got the expected maps from it. `text` is for the user."""
-
-    plan_is_good: bool
-    text: str
-
-
 def make_case(spec: Spec, clips: np.ndarray, expected: parity.Maps, on_cpu: Callable[[], Engine]) -> Case:
-    """A stream engine's run also takes states. They and its maps come from `on_cpu`, an engine with equal tensors."""
+    """A stream engine's run also needs states. They are recorded from the CPU engine that `on_cpu` opens."""
     if not spec.stream:
         return Case({"clips": clips}, expected)
     steps: list[Case] = []
@@ -58,31 +60,30 @@ def make_case(spec: Spec, clips: np.ndarray, expected: parity.Maps, on_cpu: Call
 
     with on_cpu() as engine, Engine(CpuRunner(spec, "", record)) as recorder:
         recorder(clips[0])
-    return steps[2]  # The first whose two states come from different frames.
+    return steps[2]  # This is the first step whose two states come from different frames.
 
 
-def ask_polygraphy(plan: Path, onnx: Path | None, spec: Spec, device: str, case: Case, folder: Path) -> Opinion:
-    """Leave the plan, its `onnx` file, the case and the command that reruns it in `folder`, and run that command."""
+def ask_polygraphy(plan: Path, onnx: Path | None, spec: Spec, device: str | None, case: Case, folder: Path) -> str:
+    """Save the plan, its `onnx` file and the case in `folder`, run them, and return the outcome as a message."""
     if not importlib.util.find_spec("polygraphy"):
-        return Opinion(False, "To tell a bad plan from a fault in mam-vsod, pip install polygraphy and try again.")
-    folder = folder.resolve()
-    import_polygraphy(rtx := spec.built_by.startswith("tensorrt_rtx"))
-    settings = environment(rtx) | _only_gpu(gpu_index(device))
+        return "To tell a bad plan from a fault in mam-vsod, pip install polygraphy and try again."
+    folder, rtx = folder.resolve(), spec.built_by.startswith("tensorrt_rtx")
+    import_polygraphy(rtx)
+    variables = polygraphy_environment(rtx) | _show_only_gpu(gpu_index(device))
     arguments = _arguments(spec, case, folder)
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     command = " ".join([*assignments, shlex.join(["polygraphy", *arguments])])
     try:
-        _save(plan, onnx, case, command, folder)
+        _save_evidence(plan, onnx, case, command, folder)
     except InputError as error:
-        return Opinion(False, f"Polygraphy gave no second opinion. {error}")
+        return f"Polygraphy gave no second opinion. {error}"
     except OSError as error:
-        return Opinion(False, f"Polygraphy gave no second opinion, as {folder} cannot be written ({error.strerror}).")
-    opinion = _judge(spec, case, arguments, settings)
-    return Opinion(opinion.plan_is_good, f"{opinion.text} To reproduce it: sh {shlex.quote(f'{folder}/reproduce.sh')}")
+        return f"Polygraphy gave no second opinion, as {folder} cannot be written ({error.strerror})."
+    return f"{_judge(spec, case, arguments, variables)} To reproduce it: sh {shlex.quote(str(folder / _SCRIPT))}"
 
 
-def _only_gpu(index: int) -> dict[str, str]:
-    """Polygraphy takes the first GPU that it sees."""
+def _show_only_gpu(index: int) -> dict[str, str]:
+    """Polygraphy has no option for the device. It takes the first GPU that it can see."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index].strip() if visible else str(index)}
 
@@ -97,11 +98,92 @@ def _arguments(spec: Spec, case: Case, folder: Path) -> list[str]:
     ]  # fmt: skip
 
 
-def _save(plan: Path, onnx: Path | None, case: Case, command: str, folder: Path) -> None:
+def _judge(spec: Spec, case: Case, arguments: list[str], variables: dict[str, str]) -> str:
+    """Polygraphy's exit status does not tell wrong maps from a failure to start, so its maps are compared here."""
+    from polygraphy.comparator import RunResults
+
+    with tempfile.TemporaryDirectory() as scratch:
+        saved = Path(scratch, "maps.json")
+        error_message = run_polygraphy([*arguments, "--save-outputs", str(saved)], variables)
+        if not saved.is_file() or not saved.stat().st_size:
+            return f"Polygraphy cannot run the plan either ({error_message})."
+        _runner, iterations = next(iter(RunResults.load(str(saved)).items()))
+        maps = {name: np.asarray(iterations[0][name]) for name in case.expected}
+    difference = parity.compare_worst_clip(maps, case.expected, spec)
+    if difference.within(spec):
+        return f"The plan passes in Polygraphy ({difference}), so mam-vsod is at fault. Please report this."
+    return f"It misses in Polygraphy too ({difference}), so the plan itself is at fault."
+
+
+def run_polygraphy(arguments: list[str], variables: dict[str, str]) -> str:
+    """Run it in a new process, which shares no CUDA state with ours, and return its first error message."""
+    program = [sys.executable, "-c", "from polygraphy.tools import main; raise SystemExit(main())"]
+    try:
+        result = subprocess.run(
+            [*program, *arguments], env=os.environ | variables, timeout=TIMEOUT_SECONDS,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        return f"it did not finish in {TIMEOUT_SECONDS} seconds"
+    error = re.search(r"(?:\[[E!]\] |^\w*Error: )([^\x1b\n]+)", result.stdout, re.MULTILINE)
+    return first_line(error[1]) if error else f"exit status {result.returncode}"
+
+
+def import_polygraphy(rtx: bool) -> ModuleType:
+    """Import it so that it logs only errors and never installs a package, whatever the environment says.
+
+    Its modules choose between TensorRT and TensorRT-RTX when they are first imported, so call this before that.
+    """
+    polygraphy = require("polygraphy")
+    config: Any = require("polygraphy.config")
+    config.AUTOINSTALL_DEPS, config.USE_TENSORRT_RTX = False, rtx
+    logger = require("polygraphy.logger").G_LOGGER
+    logger.module_severity = logger.ERROR
+    return polygraphy
+
+
+def polygraphy_environment(rtx: bool) -> dict[str, str]:
+    """The environment variables that Polygraphy needs to run a plan of TensorRT, or with `rtx` of TensorRT-RTX."""
+    variables = {"POLYGRAPHY_AUTOINSTALL_DEPS": "0", "POLYGRAPHY_USE_TENSORRT_RTX": str(int(rtx))}
+    # Polygraphy does not look where CUDA 13's wheels put the CUDA runtime. If there is none, its own error says so.
+    with suppress(ImportError, RuntimeError):
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        if cuda_runtime := load_nvidia_dynamic_lib("cudart").abs_path:
+            folders = [str(Path(cuda_runtime).parent), *os.environ.get(_LIBRARY_PATH, "").split(os.pathsep)]
+            variables[_LIBRARY_PATH] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
+    return variables
+
+
+def evidence_folder(plan: Path) -> Path:
+    return plan.with_suffix(".failed")
+
+
+def refuse_foreign_evidence(folder: Path) -> None:
+    """Fail if saving a failure in `folder` would destroy a file that is not ours."""
+    in_the_way = [folder / name for name in _EVIDENCE_FILES] if folder.is_dir() else [folder]
+    if not _is_our_evidence(folder) and any(map(os.path.lexists, in_the_way)):
+        raise InputError(f"{folder} was not written by mam-vsod, and a plan that fails would be kept there. Move it.")
+
+
+def clear_evidence(folder: Path) -> None:
+    """Remove the files of an earlier failure, and nothing else."""
+    if _is_our_evidence(folder):
+        with suppress(OSError):
+            for name in _EVIDENCE_FILES:
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def _save_evidence(plan: Path, onnx: Path | None, case: Case, command: str, folder: Path) -> None:
     from polygraphy.comparator import RunResults
     from polygraphy.json import save_json
 
-    start_evidence(folder, command)
+    refuse_foreign_evidence(folder)
+    clear_evidence(folder)
+    folder.mkdir(exist_ok=True)
+    # The script comes first, so that the folder is known as ours even if the copying is interrupted.
+    (folder / _SCRIPT).write_text(f"{command}\n{_SIGNATURE}", encoding="utf-8")
     shutil.copyfile(plan, folder / "model.plan")
     if onnx:
         shutil.copyfile(onnx, folder / "model.onnx")
@@ -112,31 +194,7 @@ def _save(plan: Path, onnx: Path | None, case: Case, command: str, folder: Path)
             save_json(content, file)
 
 
-def _judge(spec: Spec, case: Case, arguments: list[str], settings: dict[str, str]) -> Opinion:
-    """Its exit status would not tell wrong maps from a failure to start, so its maps are compared here."""
-    from polygraphy.comparator import RunResults
-
-    with tempfile.TemporaryDirectory() as scratch:
-        saved = Path(scratch, "maps.json")
-        complaint = run_polygraphy([*arguments, "--save-outputs", str(saved)], settings)
-        if not saved.is_file() or not saved.stat().st_size:
-            return Opinion(False, f"Polygraphy cannot run the plan either ({complaint}).")
-        ((_, (outputs,)), *_) = RunResults.load(str(saved)).items()
-        error = parity.compare({name: np.asarray(outputs[name]) for name in case.expected}, case.expected)
-    if error.within(spec):
-        return Opinion(True, f"The plan passes in Polygraphy ({error}), so mam-vsod is at fault. Please report this.")
-    return Opinion(False, f"It misses in Polygraphy too ({error}), so the plan itself is at fault.")
-
-
-def run_polygraphy(arguments: list[str], settings: dict[str, str]) -> str:
-    """In a process of its own, which shares no CUDA state with ours. Returns its first complaint."""
-    program = [sys.executable, "-c", "from polygraphy.tools import main; raise SystemExit(main())"]
-    try:
-        result = subprocess.run(
-            [*program, *arguments], env=os.environ | settings, timeout=TIMEOUT_SECONDS,
-            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",
-        )  # fmt: skip
-    except subprocess.TimeoutExpired:
-        return f"it did not finish in {TIMEOUT_SECONDS} seconds"
-    complaint = re.search(r"(?:\[[E!]\] |^\w*Error: )([^\x1b\n]+)", result.stdout, re.MULTILINE)
-    return first_line(complaint[1]) if complaint else f"exit status {result.returncode}"
+def _is_our_evidence(folder: Path) -> bool:
+    with suppress(OSError):
+        return (folder / _SCRIPT).is_file() and _SIGNATURE in (folder / _SCRIPT).read_text("utf-8", "replace")
+    return False

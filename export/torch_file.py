@@ -1,4 +1,4 @@
-"""Making and checking model.pt2."""
+"""Writing model.pt2 for the PyTorch back end, and checking it on the CPU."""
 
 import copy
 import io
@@ -8,19 +8,18 @@ import torch
 from torch import Tensor, fx
 
 from runtime import AccuracyError, Engine
-from runtime.spec import Spec
 
 from . import parity
-from .checks import ON_CPU, SIMULATED, Checks, torch_engine
-from .report import Written
+from .reference import ON_CPU, SIMULATED, Reference, require_pass, torch_engine
+from .report import OutputFile
 from .tracing import to_program
 
 
-class _Rounded(fx.Interpreter):
+class _Fp16Simulator(fx.Interpreter):
     """Runs an FP16 program in FP32, which a CPU is far faster at, and rounds every tensor that would be FP16."""
 
     def run_node(self, node: fx.Node) -> Any:
-        if node.target == torch.ops.aten._assert_tensor_metadata.default:
+        if node.target == torch.ops.aten._assert_tensor_metadata.default:  # It would reject the FP32 tensors.
             return None
         value = super().run_node(node)
         if not isinstance(value, Tensor) or getattr(node.meta.get("val"), "dtype", None) != torch.half:
@@ -33,27 +32,27 @@ class _Rounded(fx.Interpreter):
         return value.half().float()
 
 
-def write_program(checks: Checks, written: Written) -> None:
-    checks.reporter.say("Tracing the network.")
-    blueprint, path = checks.blueprint, written.draft
-    half = blueprint.spec.precision == "fp16"
-    program = to_program(copy.deepcopy(blueprint.module).half() if half else blueprint.module, blueprint.spec.inputs)
+def write_program(reference: Reference, file: OutputFile) -> None:
+    """Write the file, and add its checks to it. The program has one precision throughout, so a miss is an error."""
+    module, spec, name = reference.model.module, reference.model.spec, file.path.name
+    is_half = spec.precision == "fp16"
+    program = to_program(copy.deepcopy(module).half() if is_half else module, spec.inputs)
 
-    def save(spec: Spec) -> None:
-        content = io.BytesIO()  # PyTorch's own writer does not survive a full disk.
-        torch.export.save(program, content, extra_files={"mam_vsod": spec.dumps()})
-        path.write_bytes(content.getbuffer())
+    def verify(engine: Engine, where: str) -> None:
+        file.add(require_pass(reference.check_rounding(engine, spec.precision, name, where)))
+        if not spec.exact:
+            file.add(require_pass(reference.check_gate(reference.gate.judge(engine), name, where)))
 
-    save(blueprint.spec)
-    if half:
-        simulation = torch_engine(
-            _Rounded(copy.deepcopy(program.module(check_guards=False)).float()).run, blueprint.spec
-        )
-        for clip in checks.range_clips:
-            parity.maps_of(simulation, clip)
-        checks.hold(written, simulation, SIMULATED)
-    if not (spec := checks.hold_on_gpu(written)):
-        with Engine(path, "cpu") as engine:
-            spec = checks.hold(written, engine, ON_CPU)
-    if spec != blueprint.spec:
-        save(spec)
+    as_on_gpu = reference.fp32
+    if is_half:
+        in_fp32 = copy.deepcopy(program.module(check_guards=False)).float()
+        as_on_gpu = torch_engine(_Fp16Simulator(in_fp32).run, spec)
+        for clip in reference.range_clips:  # The simulator raises an error if a tensor nears FP16's limit.
+            as_on_gpu(clip)
+        verify(as_on_gpu, SIMULATED)
+    metadata = reference.measured_spec(as_on_gpu, spec).dumps()
+    content = io.BytesIO()  # PyTorch's own file writer does not survive a full disk.
+    torch.export.save(program, content, extra_files={"mam_vsod": metadata})
+    file.temporary.write_bytes(content.getbuffer())
+    with Engine(file.temporary, "cpu") as engine:
+        verify(engine, ON_CPU)

@@ -1,4 +1,4 @@
-"""From a PyTorch module to a PyTorch program or an ONNX graph."""
+"""Tracing a PyTorch module into an exported program or an ONNX graph."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from runtime.digest import with_digest
-from runtime.spec import Spec, TensorSpec
+from runtime.spec import TensorSpec
 
 from .report import OPSET
 
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, which users can do nothing about."""
+    """Silence the exporter's warnings, which are about its own internals and mean nothing to our users."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -37,25 +36,25 @@ def quiet() -> Iterator[None]:
 def to_program(
     module: nn.Module, inputs: Mapping[str, TensorSpec], free_batch: bool = True
 ) -> torch.export.ExportedProgram:
-    """With `free_batch`, the batch axis is free if the inputs allow more than one."""
+    """Trace with `torch.export`. With `free_batch`, the batch axis is dynamic if the largest batch is above one."""
     free = free_batch and all(tensor.shape[0] > 1 for tensor in inputs.values())
     examples = tuple(torch.zeros(t.at(2) if free else t.shape, dtype=getattr(torch, t.dtype)) for t in inputs.values())
     axes: Any = [{0: torch.export.Dim.DYNAMIC}] * len(inputs) if free else None
     with quiet():
         program = torch.export.export(module, examples, dynamic_shapes=axes)
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+        node.meta.pop("stack_trace", None)  # It would put the exporting machine's paths into the file.
     return program
 
 
 def to_onnx(
     module: nn.Module, inputs: Mapping[str, TensorSpec], outputs: Sequence[str], free_batch: bool = True
 ) -> ir.Model:
-    """In FP32. Each layer is named after its module, such as `encoder.resnet.layer1.0.conv1`.
+    """Trace into an FP32 graph, with its convolutions and linear layers named after their modules.
 
-    A layer is a convolution or the product of a linear layer. See `calibration.layers`.
+    An example is `encoder.resnet.layer1.0.conv1`. Calibration and the FP32 fallback find layers by these names.
     """
-    import onnx_ir as ir  # The torch back end needs this module, and no ONNX.
+    import onnx_ir as ir  # The torch back end imports this module too, and must work without ONNX.
 
     with quiet():
         exported = torch.onnx.export(
@@ -69,13 +68,15 @@ def to_onnx(
     model = exported.model
     graph, taken = model.graph, set()
     for node in graph:
-        if (name := _layer_name(node)) and name not in taken:
+        name = _layer_name(node)
+        if name and name not in taken:
             taken.add(name)
             node.name = name
     values = [*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)]
     for part in (graph, *graph, *values):
         part.metadata_props.clear()
-    if free_batch and not isinstance(symbol := (graph.inputs[0].shape or [0])[0], int):
+    symbol = (graph.inputs[0].shape or [0])[0]
+    if free_batch and not isinstance(symbol, int):  # The exporter's name for the dynamic axis is replaced by "batch".
         for value in (value for value in values if value.shape is not None):
             axes = (axis if isinstance(axis, int) else axis.value for axis in value.shape or ())
             value.shape = ir.Shape([a.replace(str(symbol), "batch") if isinstance(a, str) else a for a in axes])
@@ -83,22 +84,14 @@ def to_onnx(
 
 
 def _layer_name(node: ir.Node) -> str | None:
-    if node.op_type == "Conv" and (weight := node.inputs[1]):
-        return str(weight.name).removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
+    """The path of the module that a convolution or linear layer came from, or None for any other node."""
+    if node.op_type == "Conv" and node.inputs[1]:
+        return str(node.inputs[1].name).removeprefix("net.").removesuffix(".weight").replace(".stage.", ".")
     if node.op_type != "MatMul":
         return None
-    # A linear layer's weight is transposed and renamed, but the exporter notes the modules that a node came from.
+    # A linear layer's weight is transposed and renamed, but the exporter records the modules that a node came from.
     classes, scopes = (
         ast.literal_eval(node.metadata_props.get(f"pkg.torch.onnx.{key}", "[]"))
         for key in ("class_hierarchy", "name_scopes")
     )
     return scopes[-2] if "torch.nn.modules.linear.Linear" in classes else None
-
-
-def engine_file(model: ir.Model, spec: Spec) -> bytes:
-    """The file's content, with the description and digest that make it an engine."""
-    from calibration.graphs import to_bytes
-
-    model.metadata_props.clear()
-    model.metadata_props["mam_vsod"] = spec.dumps()
-    return with_digest(to_bytes(model))

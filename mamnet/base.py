@@ -1,4 +1,4 @@
-"""What every network offers, and what it tells export, calibration and training about itself."""
+"""The base class of the networks, and what each tells export, calibration and training about its layers."""
 
 import re
 from dataclasses import dataclass
@@ -13,15 +13,24 @@ class Anatomy:
 
     A layer is a convolution or a linear layer, named after its module. Each pattern is a regular expression that must
     match the start of a name.
+
+    Attributes:
+        backbone: The pattern of the pretrained layers, which train at a lower learning rate or not at all.
+        delicate: The pattern of the layers that feed a softmax, which the full learning rate would saturate.
+        residual: The pattern of the layers whose output is added to a skip connection that should be quantised.
+        never_int8: The pattern of the layers for which INT8 would cost much accuracy and save little time.
+        group: Layers for which this pattern matches the same text fall back from INT8 to floating point together.
+        attention: The name of the first layer of the memory read, and that of the first layer of the decoder after it.
+        cpu_only_int8: The pattern of the layers that are INT8 on a CPU, but in TensorRT would cost more in extra
+            kernels than they save. The default matches nothing.
     """
 
-    backbone: str  # Pretrained, so it learns at a lower rate, or not at all.
-    delicate: str  # These feed a softmax, which would saturate if they learnt at the full rate.
-    residual: str  # Layers whose output is added to a skip connection that INT8 should cover.
-    never_int8: str  # Layers that INT8 would harm much and speed up little.
-    group: str  # Layers for which this matches the same text return from INT8 to floating point together.
-    attention: tuple[str, str]  # The memory read lies between these two layers. FP16 loses its digits first there.
-    # Layers that are INT8 on a CPU, but on TensorRT cost more in extra kernels than they save. By default none.
+    backbone: str
+    delicate: str
+    residual: str
+    never_int8: str
+    group: str
+    attention: tuple[str, str]
     cpu_only_int8: str = "(?!)"
 
     @staticmethod
@@ -50,9 +59,9 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def add_motion_head(self) -> None:
-        """An untrained one."""
+        """Add a motion head with untrained weights."""
         raise NotImplementedError
 
     def streamed(self) -> "Network":
-        """The network whose maps a stream engine gives."""
+        """The variant of this network that gives the same maps as its stream engine."""
         return self

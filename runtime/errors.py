@@ -22,6 +22,10 @@ class BackendError(MamError, RuntimeError):
     """A library or device that is missing or has failed."""
 
 
+class UnavailableError(BackendError):
+    """This machine cannot run engines on its GPU at present, whatever the file: a driver is too old, or memory full."""
+
+
 class AccuracyError(MamError):
     """A result that is not finite, or too far from its reference."""
 

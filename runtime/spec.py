@@ -1,31 +1,37 @@
-"""What an engine file says about itself, and the tensors that follow from that."""
+"""The metadata that every engine file carries, and the input and output tensors that follow from it."""
 
 import json
 import mmap
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from . import digest
+import msgspec
+from msgspec import Meta
+
+from . import checksum
 from .clips import CLIP_FRAMES
 from .errors import InputError, UsageError
+from .migrations import migrate_engine_metadata
 
-FORMAT = 3
-REPORT_FORMAT = 1  # Of model.json.
+FORMAT = 4
+REPORT_FORMAT = 1  # The version of model.json.
 MAX_SIZE = 1024
 PRECISION_BITS = {"fp32": 32, "fp16": 16, "int8": 8}
 PLAN_SUFFIXES = (".plan", ".engine", ".trt")
-_MOST_CLIPS = 256  # In a batch. mam-bench's baselines go beyond what mam-export allows.
-_MOST_STATE = 256  # Values for each pixel: several times what any of the networks keeps.
-STATES = ("before", "current", "next")
+STATES = ("before", "current", "next")  # The tensors that carry a stream engine's state from frame to frame.
+
+_MAX_BATCH = 256  # This is above mam-export's limit, because mam-bench times its baselines on larger batches.
+_MAX_STATE_PER_PIXEL = 256  # This is several times what any of the networks keeps.
 _MARKER = "mam-vsod:"
-_PATTERN = re.compile(_MARKER.encode() + rb"\{[^{}]{1,2000}\}")
-# In an earlier format, or in the model.json of an earlier release.
-_MAY_BE_MISSING = {"network", "bfloat16", "gated_on_openvino", "format"}
+# The metadata must stay within this length, or earlier releases would call a newer file damaged.
+_METADATA = re.compile(_MARKER.encode() + rb"\{[^{}]{1,2000}\}")
 _GET_IT_AGAIN = "Copy or export it again."
+
+_PrintableText = Annotated[str, Meta(pattern=r"^[ -~]*\Z")]
 
 
 def check_size(size: int, smallest: int = 32) -> None:
@@ -35,43 +41,72 @@ def check_size(size: int, smallest: int = 32) -> None:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The first axis of `shape` is the largest batch."""
+    """The shape and type of an input or output. The first axis of `shape` is the largest batch size."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
 
     def at(self, batch: int) -> tuple[int, ...]:
+        """The shape at this batch size."""
         return (batch, *self.shape[1:])
 
 
 @dataclass(frozen=True)
 class Spec:
-    """Stored inside every engine file, so that the file alone is enough."""
+    """An engine's metadata. It is stored inside the engine file, so that the file alone is enough to run it.
 
-    size: int = 288
-    max_batch: int = 1
-    precision: str = "fp32"  # Or fp16, or int8.
+    Buffers are sized and cache files are named from these values, so their limits are checked when a file is read.
+
+    Attributes:
+        size: The width and height of the network's input, in pixels.
+        max_batch: The largest number of clips in one run.
+        precision: "fp32", "fp16" or "int8".
+        motion: Whether the engine has the motion head.
+        state_size: The number of values that a stream engine keeps for each frame. It is zero for a clip engine.
+        share_deep: The number of frames that share one run of the deep layers, from `--share-deep`.
+        network: "paper" or "lite".
+        backbone: The name of the pretrained encoder, such as "resnet101".
+        weights: A hash of the checkpoint's tensors.
+        drift: For INT8 and `--share-deep`, the mean error against PyTorch that the export measured.
+        cpu_only: Whether this is the INT8 graph for CPUs, which TensorRT cannot build.
+        gated_on_openvino: Whether that graph passed the accuracy gate on OpenVINO. If not, it was on ONNX Runtime.
+        bfloat16: Whether the export found that a CPU may compute the floating-point layers in bfloat16.
+        built_by: For a plan, the TensorRT module and version that built it.
+        built_for: For a plan, the GPUs that it runs on.
+        format: The version of the file that this was read from.
+        non_commercial: Whether the weights are marked as not for commercial use.
+        probe_outputs: Samples of the right outputs for the clips of `runtime.probe`. It is empty before format 4.
+        probe_tolerance: How far a back end may be from those samples, in logits.
+    """
+
+    size: Annotated[int, Meta(ge=32, le=MAX_SIZE, multiple_of=32)] = 288
+    max_batch: Annotated[int, Meta(ge=1, le=_MAX_BATCH)] = 1
+    precision: Annotated[str, Meta(pattern=r"^(fp32|fp16|int8)\Z")] = "fp32"
     motion: bool = False
-    state_size: int = 0  # Values that a stream engine keeps for each frame. Zero for a clip engine.
+    state_size: Annotated[int, Meta(ge=0)] = 0
     share_deep: int = 1
-    network: str = "paper"  # Or lite.
-    backbone: str = ""
-    weights: str = ""  # A digest of the checkpoint's tensors.
-    drift: float = 0.0  # Of INT8 or shared features: the mean error against PyTorch on the probe clip, at export.
-    cpu_only: bool = False  # The INT8 graph for CPUs, which TensorRT cannot build.
-    gated_on_openvino: bool = False  # Whether that graph passed the accuracy gate there, or else on ONNX Runtime.
-    bfloat16: bool = False  # Whether the export found that a CPU may compute its floating-point part in bfloat16.
-    built_by: str = ""  # Of a plan: the module and its version.
-    built_for: str = ""  # Of a plan: the GPUs.
-    format: int = FORMAT  # Of the file that this was read from.
+    network: Annotated[str, Meta(pattern=r"^(paper|lite)\Z")] = "paper"
+    backbone: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{0,64}\Z")] = ""
+    weights: _PrintableText = ""
+    drift: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    cpu_only: bool = False
+    gated_on_openvino: bool = False
+    bfloat16: bool = False
+    built_by: _PrintableText = ""
+    built_for: _PrintableText = ""
+    format: int = FORMAT
+    non_commercial: bool = False
+    probe_outputs: _PrintableText = field(default="", repr=False)
+    probe_tolerance: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
 
     @property
     def stream(self) -> bool:
+        """Whether the engine takes one frame at a time, rather than clips."""
         return self.state_size > 0
 
     @property
     def exact(self) -> bool:
-        """Whether it differs from the reference network by rounding alone."""
+        """Whether the engine differs from the reference network by floating-point rounding alone."""
         return self.precision != "int8" and self.share_deep == 1
 
     @property
@@ -88,110 +123,98 @@ class Spec:
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
+        """The maps, `check` with the mean logit of each of their rows, and for a stream engine the new state."""
         counts = {"saliency": 1 if self.stream else CLIP_FRAMES}
         if self.motion:
             counts["motion"] = 1 if self.stream else CLIP_FRAMES - 1
-        return {
-            **{name: TensorSpec((self.max_batch, count, self.size, self.size)) for name, count in counts.items()},
-            "check": TensorSpec((self.max_batch, sum(counts.values()) * self.size)),
-            **({"next": self.inputs["current"]} if self.stream else {}),
-        }
+        tensors = {name: TensorSpec((self.max_batch, count, self.size, self.size)) for name, count in counts.items()}
+        tensors["check"] = TensorSpec((self.max_batch, sum(counts.values()) * self.size))
+        if self.stream:
+            tensors["next"] = self.inputs["current"]
+        return tensors
 
     def require_motion(self) -> None:
         if not self.motion:
             raise InputError("This engine has no motion head. Export it with --motion.")
 
     def require_tensors(self, shapes: Mapping[str, Sequence[object]], name: str) -> None:
-        """Hold the description against the `shapes` of a graph's inputs and outputs. A free axis is not a number."""
-        described = {key: tensor.shape for key, tensor in (self.inputs | self.outputs).items()}
-        if shapes.keys() != described.keys() or not all(_fits(shapes[key], described[key]) for key in described):
-            raise InputError(f"{name} is damaged: its tensors are not those that it describes. {_GET_IT_AGAIN}")
+        """Fail unless the graph called `name` has our tensors. In its `shapes`, a dynamic axis is not an integer."""
+        expected = {key: tensor.shape for key, tensor in (self.inputs | self.outputs).items()}
+        if shapes.keys() != expected.keys() or not all(_shapes_match(shapes[key], expected[key]) for key in expected):
+            raise InputError(f"{name} is damaged: its tensors are not those in its metadata. {_GET_IT_AGAIN}")
 
     def dumps(self) -> str:
-        """The description, with a blank that `digest.with_digest` fills in once the file is complete."""
-        fields = {"format": FORMAT, **asdict(replace(self, format=FORMAT)), digest.FIELD: digest.BLANK}
+        """The text to store in a file. `checksum.with_checksum` fills in its placeholder once the file is complete."""
+        # The format comes first, since `has_metadata` recognises our files by that.
+        fields = {"format": FORMAT, **asdict(replace(self, format=FORMAT)), checksum.FIELD: checksum.PLACEHOLDER}
         return _MARKER + json.dumps(fields, separators=(",", ":"))
 
     @staticmethod
     def find(content: bytes | mmap.mmap, source: Path) -> "Spec | None":
-        """The description in `content`. It is plain text in all three kinds of file, so no library is needed.
+        """Read the metadata in the `content` of the file `source`, and verify the file's checksum.
 
-        It is an error if its values are impossible, or if its digest is not that of `content`.
+        The metadata is plain text in ONNX files, plans and .pt2 files alike, so no library is needed to find it.
         """
-        if (start := content.rfind(_MARKER.encode())) < 0:
+        start = content.rfind(_MARKER.encode())
+        if start < 0:
             return None
         damaged = InputError(f"{source} is damaged, or was changed after it was written. {_GET_IT_AGAIN}")
-        if not (found := _PATTERN.match(content, start)):
+        found = _METADATA.match(content, start)
+        if not found:
             raise damaged
         try:
             fields = json.loads(found[0][len(_MARKER) :])
-            version = fields["format"]
-        except (ValueError, KeyError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise damaged from error
-        if type(version) is not int or version < 1:
-            raise damaged
-        if version > FORMAT:
-            raise InputError(
-                f"{source} has engine format {version}, and this release reads {FORMAT}. Upgrade mam-vsod."
-            )
-        fields.pop(digest.FIELD, None)
-        spec = _checked(fields, source, _GET_IT_AGAIN)
-        if not digest.digest_matches(content, slice(*found.span())):
+        fields.pop(checksum.FIELD, None)
+        spec = _parse(fields, source, _GET_IT_AGAIN)
+        if not checksum.checksum_matches(content, slice(*found.span())):
             raise damaged
         return spec
 
 
-def _fits(shape: Sequence[object], described: Sequence[int]) -> bool:
-    # A free axis is never compared: PyTorch would take the comparison as fixing it.
-    return len(shape) == len(described) and all(
-        not isinstance(have, int) or have == want for have, want in zip(shape, described, strict=True)
+def _shapes_match(shape: Sequence[object], expected: Sequence[int]) -> bool:
+    # A dynamic axis is never compared with a number, because PyTorch would then fix it at that number.
+    return len(shape) == len(expected) and all(
+        not isinstance(have, int) or have == want for have, want in zip(shape, expected, strict=True)
     )
 
 
-def _checked(fields: dict[str, Any], source: Path, fix: str) -> Spec:
-    """Buffers are sized and cache files named from these values, so none is taken on trust."""
-
-    def damaged(how: str) -> InputError:
-        return InputError(f"{source} is damaged: its description {how}. {fix}")
-
-    def impossible(name: str) -> InputError:
-        return damaged(f"gives {name} as {fields[name]!a:.40}")
-
-    defaults = asdict(Spec())
-    if unknown := fields.keys() - defaults.keys():
-        raise damaged(f"has the unknown field {min(unknown)!a:.40}")
-    if missing := defaults.keys() - fields.keys() - _MAY_BE_MISSING:
-        raise damaged(f"lacks {min(missing)}")
-    for name, value in fields.items():
-        # Tools that rewrite JSON turn 0.0 into 0.
-        if type(value) is not type(defaults[name]) and not (name == "drift" and type(value) is int):
-            raise impossible(name)
-    spec = Spec(**fields)
-    if "gated_on_openvino" not in fields:  # Before format 3, only these exports used OpenVINO.
-        spec = replace(spec, gated_on_openvino=spec.cpu_only and (spec.network == "lite" or spec.bfloat16))
-    possible = {
-        "size": 32 <= spec.size <= MAX_SIZE and spec.size % 32 == 0,
-        "state_size": 0 <= spec.state_size <= _MOST_STATE * spec.size**2,
-        "max_batch": 1 <= spec.max_batch <= (1 if spec.stream else _MOST_CLIPS),
-        "precision": spec.precision in ("fp32", "fp16", "int8"),
-        "share_deep": spec.share_deep in ((1,) if spec.stream else (1, 2, 4)),
-        "network": spec.network in ("paper", "lite"),
-        "backbone": re.fullmatch(r"[\w.-]{0,64}", spec.backbone, re.ASCII),
-        "drift": 0 <= spec.drift <= 1,
-        "cpu_only": spec.precision == "int8" or not spec.cpu_only,
-        **{name: fields[name].isprintable() for name in ("weights", "built_by", "built_for")},
-    }
-    for name, is_possible in possible.items():
-        if not is_possible:
-            raise impossible(name)
+def _parse(stored: dict[str, Any], source: Path, fix: str) -> Spec:
+    """Turn the stored fields of any released format into a Spec. An error about damage ends with the advice `fix`."""
+    version = stored.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(f"{source} has engine format {version}, and this release reads {FORMAT}. Upgrade mam-vsod.")
+    fields = migrate_engine_metadata(stored)
+    try:
+        if mismatched := fields.keys() ^ asdict(Spec()).keys():
+            raise ValueError(f"the field {min(mismatched)!a:.40} is missing or unknown")
+        spec = msgspec.convert(fields, Spec)
+        _check_combinations(spec)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise InputError(f"{source} is damaged: its metadata is invalid ({error}). {fix}") from error
     return spec
 
 
+def _check_combinations(spec: Spec) -> None:
+    """Check the limits that depend on other fields."""
+    is_valid = {
+        "state_size": spec.state_size <= _MAX_STATE_PER_PIXEL * spec.size**2,
+        "max_batch": spec.max_batch == 1 or not spec.stream,
+        "share_deep": spec.share_deep in ((1,) if spec.stream else (1, 2, 4)),
+        "cpu_only": spec.precision == "int8" or not spec.cpu_only,
+    }
+    for name, valid in is_valid.items():
+        if not valid:
+            raise ValueError(f"{name} is impossible for this engine")
+
+
 @contextmanager
-def _content_of(path: Path) -> Iterator[bytes | mmap.mmap]:
+def _mapped(path: Path) -> Iterator[bytes | mmap.mmap]:
+    """Map a file into memory."""
     if not path.is_file():
         raise InputError(f"There is no engine file at {path}. Check the path, or make one with mam-export.")
-    if not path.stat().st_size:
+    if not path.stat().st_size:  # An empty file cannot be mapped.
         yield b""
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -199,12 +222,36 @@ def _content_of(path: Path) -> Iterator[bytes | mmap.mmap]:
 
 
 def find_spec(path: Path) -> Spec | None:
-    """The description in the file itself. It is an error if the file is damaged."""
-    with _content_of(path) as content:
+    """The metadata in the file itself, or None if it has none. A damaged file is an error."""
+    with _mapped(path) as content:
         spec = Spec.find(content, path)
-    if spec and path.suffix.lower() == ".pt2" and not digest.archive_is_whole(path):
+    if spec and path.suffix.lower() == ".pt2" and not checksum.archive_is_intact(path):
         raise InputError(f"{path} is damaged. {_GET_IT_AGAIN}")
     return spec
+
+
+def read_spec(path: Path) -> Spec:
+    """An engine file's metadata. A plan from another tool has none, and takes that of the model.json beside it."""
+    if spec := find_spec(path):
+        return spec
+    if path.suffix.lower() not in PLAN_SUFFIXES:
+        raise InputError(f"{path} is truncated, or was not made by mam-export. {_GET_IT_AGAIN}")
+    report = path.with_name("model.json")
+    if not report.is_file():
+        raise InputError(
+            f"{path} is truncated, or was built by another tool. Copy it again, or put the model.json that "
+            "mam-export wrote beside it."
+        )
+    fix = "Copy the one that came with the ONNX file."
+    match load_report(report):
+        case {"mam_vsod_report": version} if version > REPORT_FORMAT:
+            raise InputError(f"{report} is from a later release. Upgrade mam-vsod.")
+        case {"files": {"model.plan": {"bytes": size}}} if size == path.stat().st_size:
+            # A plan of exactly the reported size is the export's own, so it should have had metadata.
+            raise InputError(f"{path} is damaged: it has lost its metadata. {_GET_IT_AGAIN}")
+        case {"engine": dict(fields)}:
+            return _parse(fields, report, fix)
+    raise InputError(f"{report} is damaged, or not from this release's mam-export. {fix}")
 
 
 def load_report(path: Path) -> dict[str, Any] | None:
@@ -216,36 +263,8 @@ def load_report(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def find_reported_spec(plan: Path) -> Spec | None:
-    """The description in the model.json beside a plan. It stands in where trtexec or Polygraphy built the plan."""
-    path, fix = plan.with_name("model.json"), "Copy the one that came with the ONNX file."
-    if not path.is_file():
-        return None
-    match load_report(path):
-        case {"mam_vsod_report": version} if version > REPORT_FORMAT:
-            raise InputError(f"{path} is from a later release. Upgrade mam-vsod.")
-        case {"files": {"model.plan": {"bytes": size}}} if size == plan.stat().st_size:
-            raise InputError(f"{plan} is damaged: it has lost its description. {_GET_IT_AGAIN}")
-        case {"engine": dict(fields)}:
-            return _checked(fields, path, fix)
-    raise InputError(f"{path} is damaged, or not from this release's mam-export. {fix}")
-
-
-def read_spec(path: Path) -> Spec:
-    if spec := find_spec(path):
-        return spec
-    if path.suffix.lower() in PLAN_SUFFIXES:
-        if spec := find_reported_spec(path):
-            return spec
-        raise InputError(
-            f"{path} is truncated, or was built by another tool. Copy it again, or put the model.json that "
-            "mam-export wrote beside it."
-        )
-    raise InputError(f"{path} is truncated, or was not made by mam-export. {_GET_IT_AGAIN}")
-
-
-def has_description(path: Path) -> bool:
+def has_metadata(path: Path) -> bool:
     """Whether any release of this toolkit wrote the engine file. It may have been damaged since."""
-    with suppress(InputError, OSError), _content_of(path) as content:
+    with suppress(InputError, OSError), _mapped(path) as content:
         return content.rfind(_MARKER.encode() + b'{"format":') >= 0
     return False

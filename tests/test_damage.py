@@ -1,4 +1,4 @@
-"""Engine files and descriptions that are damaged, absurd, or from another release."""
+"""Engine files and metadata that are damaged, absurd, or from another release."""
 
 import json
 from contextlib import suppress
@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from export import plan
 from export.build import build
 from export.cli import build_main
-from export.tracing import engine_file
+from export.onnx_files import engine_file
 from runtime import Engine, InputError
 from runtime.backends.openvino import library as openvino
 from runtime.backends.pytorch import _load_described
-from runtime.digest import with_digest, without_digest
+from runtime.checksum import with_checksum, without_checksum
 from runtime.spec import Spec, read_spec
 
 from .helpers import fails
@@ -32,7 +32,7 @@ FORMAT_1 = (
 )
 
 
-def described_as(toy, path, text):
+def with_metadata(toy, path, text):
     model = onnx.load(toy)
     onnx.helper.set_model_props(model, {"mam_vsod": text})
     onnx.save(model, path)
@@ -62,7 +62,7 @@ DAMAGE = {
     "second half": lambda c: c[len(c) // 2 :],
     "one bit": lambda c: flipped(c, len(c) // 2),
     "zeroed block": lambda c: c[: len(c) // 3] + bytes(4096) + c[len(c) // 3 + 4096 :],
-    "possible description": lambda c: c.replace(b'"bfloat16":false', b'"bfloat16":true '),
+    "valid metadata": lambda c: c.replace(b'"bfloat16":false', b'"bfloat16":true '),
 }
 
 
@@ -91,11 +91,11 @@ def test_no_plan_is_built_from_a_damaged_file(toy, tmp_path):
     assert "is damaged" in fails(build_main, tmp_path / "model.onnx")
 
 
-def test_our_plan_without_its_description_does_not_pass_as_another_tools(exported, tmp_path):
+def test_our_plan_without_its_metadata_does_not_pass_as_another_tools(exported, tmp_path):
     report = json.loads((exported(size=32) / "model.json").read_text())
     (tmp_path / "model.json").write_text(json.dumps(report | {"files": {"model.plan": {"bytes": 100}}}))
     (tmp_path / "model.plan").write_bytes(bytes(100))
-    with pytest.raises(InputError, match="lost its description"):
+    with pytest.raises(InputError, match="lost its metadata"):
         read_spec(tmp_path / "model.plan")
     (tmp_path / "model.plan").write_bytes(bytes(99))
     assert read_spec(tmp_path / "model.plan").size == 32
@@ -103,42 +103,34 @@ def test_our_plan_without_its_description_does_not_pass_as_another_tools(exporte
 
 def test_tensorrt_is_given_the_bytes_that_it_built():
     built = b"head" + Spec().dumps().encode() + b"kernels"
-    assert without_digest(with_digest(built)) == built != with_digest(built)
-    assert without_digest(b"another tool's plan") == b"another tool's plan"
+    assert without_checksum(with_checksum(built)) == built != with_checksum(built)
+    assert without_checksum(b"another tool's plan") == b"another tool's plan"
 
 
-@pytest.mark.parametrize(("loads", "has_digest"), [("both", True), ("neither", True), ("as built", False)])
-def test_a_plan_goes_without_a_digest_only_if_that_is_what_tensorrt_refuses(monkeypatch, loads, has_digest):
+@pytest.mark.parametrize(("loads", "has_checksum"), [("both", True), ("neither", True), ("as built", False)])
+def test_a_plan_goes_without_a_checksum_only_if_that_is_what_tensorrt_refuses(monkeypatch, loads, has_checksum):
     built = b"ftrt" + Spec().dumps().encode() + b"weights"
-    accepted = {"both": [built, with_digest(built)], "neither": [], "as built": [built]}[loads]
+    accepted = {"both": [built, with_checksum(built)], "neither": [], "as built": [built]}[loads]
     monkeypatch.setattr(plan, "_loads", lambda library, content: content in accepted)
-    result = plan._with_digest(SimpleNamespace(gpu=True, library=None), built)
-    assert result == (with_digest(built) if has_digest else None)
+    result = plan._with_checksum(SimpleNamespace(gpu=True, library=None), built)
+    assert result == (with_checksum(built) if has_checksum else None)
 
 
 def test_format_1_gets_the_defaults_of_the_later_fields(toy, tmp_path):
-    assert read_spec(described_as(toy, tmp_path / "old.onnx", FORMAT_1)) == Spec(
+    assert read_spec(with_metadata(toy, tmp_path / "old.onnx", FORMAT_1)) == Spec(
         64, motion=True, network="paper", backbone="resnet50", weights="9bb8cb07b7c7d130", format=1
     )
 
 
-@pytest.mark.parametrize(
-    ("fields", "on_openvino"),
-    [
-        ({}, False),
-        ({"format": 2}, False),
-        ({"format": 2, "network": "lite"}, True),
-        ({"format": 2, "bfloat16": True}, True),
-    ],
-)
-def test_an_earlier_int8_file_stays_on_the_library_that_it_ran_on(toy, tmp_path, fields, on_openvino):
-    path = described_as(toy, tmp_path / "old.onnx", format_1_with(precision="int8", cpu_only=True, **fields))
-    assert read_spec(path).gated_on_openvino == on_openvino
+def test_an_int8_file_of_format_1_stays_on_onnx_runtime(toy, tmp_path):
+    path = with_metadata(toy, tmp_path / "old.onnx", format_1_with(precision="int8", cpu_only=True))
+    with Engine(path, "cpu") as engine:
+        assert engine.backend.library.startswith("ONNX Runtime")
 
 
 def test_a_later_format_is_refused(toy, tmp_path):
     with pytest.raises(InputError, match="Upgrade"):
-        Engine(described_as(toy, tmp_path / "new.onnx", format_1_with(format=99, more=1)))
+        Engine(with_metadata(toy, tmp_path / "new.onnx", format_1_with(format=99, more=1)))
 
 
 @pytest.mark.parametrize(
@@ -155,13 +147,14 @@ def test_a_later_format_is_refused(toy, tmp_path):
         ("network", "other"),
         ("backbone", "../../elsewhere"),
         ("built_by", "two\nlines"),
+        ("probe_tolerance", float("nan")),
         ("colour", "red"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_an_impossible_value_is_named_in_one_line(toy, tmp_path, name, value):
     with pytest.raises(InputError, match=rf"^\S+ is damaged: .*{name}.*again\.$"):
-        Engine(described_as(toy, tmp_path / "a.onnx", format_1_with(**{name: value})))
+        Engine(with_metadata(toy, tmp_path / "a.onnx", format_1_with(**{name: value})))
     (tmp_path / "a.plan").write_bytes(b"ftrt")
     (tmp_path / "model.json").write_text(json.dumps({"mam_vsod_report": 1, "engine": asdict(Spec()) | {name: value}}))
     with pytest.raises(InputError, match=rf"^\S+model\.json is damaged: .*{name}.*\.$"):
@@ -173,12 +166,12 @@ WRONG = [{"size": 992}, {"max_batch": 3}, {"motion": False}, {"state_size": 100}
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("changes", WRONG)
-def test_a_description_of_other_tensors_is_refused_on_opening(toy, tmp_path, library, changes):
+def test_metadata_of_other_tensors_is_refused_on_opening(toy, tmp_path, library, changes):
     with pytest.raises(InputError, match="its tensors are not those"):
-        Engine(described_as(toy, tmp_path / "a.onnx", format_1_with(**changes)), "cpu", library=library)
+        Engine(with_metadata(toy, tmp_path / "a.onnx", format_1_with(**changes)), "cpu", library=library)
 
 
-def test_a_program_is_held_to_its_description_too(exported):
+def test_a_program_is_verified_against_its_metadata_too(exported):
     path = exported(backend="torch", motion=True, max_batch=2) / "model.pt2"
     with pytest.raises(InputError, match="its tensors are not those"):
         _load_described(path, replace(read_spec(path), motion=False))
@@ -211,7 +204,7 @@ def assert_usable_or_one_line(read):
 
 @seeded
 @given(FIELDS, EDITS)
-def test_a_mangled_description_gives_only_our_own_errors(fields, edits):
+def test_mangled_metadata_gives_only_our_own_errors(fields, edits):
     assert_usable_or_one_line(lambda: Spec.find(mangled(format_1_with(**fields).encode(), edits), Path("a.onnx")))
 
 

@@ -15,14 +15,13 @@ import torch
 from benchmarks.macs import deployed_gmacs
 from export import parity, pipeline
 from export.cli import export_main
-from export.graph_engines import simulated
-from export.half import to_half
+from export.fp16 import simulated, to_half
 from export.options import Options
 from export.plan import build_plan, find_builder
 from export.plan_log import tensor_bytes
 from runtime import AccuracyError, Engine
-from runtime.backends.onnx_file import onnx_on_cpu
 from runtime.backends.onnxruntime.fp32 import in_fp32, widen
+from runtime.backends.opening import onnx_on_cpu
 from runtime.backends.openvino import library as openvino
 from runtime.spec import read_spec
 
@@ -127,7 +126,7 @@ def test_fp16_stays_finite_where_activations_pass_its_range(tmp_path, small_ckpt
         pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=32, backend="torch"))
 
 
-def test_fp16_rounding_that_misses_parity_widens_the_graph(small_ckpt, tmp_path, monkeypatch):
+def test_fp16_rounding_that_misses_parity_falls_back_to_fp32(small_ckpt, tmp_path, monkeypatch):
     errors = iter([1e-2, 1e-4])
     compare = parity.compare
 
@@ -136,8 +135,8 @@ def test_fp16_rounding_that_misses_parity_widens_the_graph(small_ckpt, tmp_path,
         return replace(error, mean=next(errors, error.mean)) if error.mean > 1e-5 else error
 
     monkeypatch.setattr(parity, "compare", first_simulation_misses)
-    (written,) = pipeline.export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx")).files
-    assert (written.details["widened"], written.details["kept_in_fp32"]) == (["the attention"], ["key_value"])
+    (file,) = pipeline.export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx")).files
+    assert (file.details["widened"], file.details["kept_in_fp32"]) == (["the memory read"], ["key_value"])
 
 
 def test_a_node_that_makes_its_own_fp32_constant_is_cast_to_fp16():
@@ -176,11 +175,11 @@ def test_a_failed_export_leaves_the_earlier_files(exported, small_ckpt, tmp_path
     shutil.copytree(exported(motion=True, max_batch=2), tmp_path, dirs_exist_ok=True)
     before = snapshot(tmp_path)
 
-    def write_then_fail(checks, new_file):
-        new_file("model.onnx").draft.write_bytes(b"half done")
+    def write_then_fail(model, builder, staging, reporter):
+        (staging / "model.onnx").write_bytes(b"half done")
         raise failure
 
-    monkeypatch.setattr("export.onnx_files.write_onnx", write_then_fail)
+    monkeypatch.setattr(pipeline, "_export_onnx", write_then_fail)
     with pytest.raises(type(failure)):
         pipeline.export_model(Options(small_ckpt, tmp_path, size=32, backend="onnx"))
     assert snapshot(tmp_path) == before
@@ -235,13 +234,13 @@ def test_any_library_running_out_of_memory_gets_one_line(tmp_path, monkeypatch, 
             failure = passed_on(error)
         raise failure
 
-    monkeypatch.setattr(pipeline, "load_blueprint", run_out)
+    monkeypatch.setattr(pipeline, "load_model", run_out)
     assert "Memory ran out" in fails(export_main, "--backend", "onnx", "--out", tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_fault_of_ours_is_not_taken_for_a_lack_of_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "load_blueprint", lambda *_: 1 / 0)
+    monkeypatch.setattr(pipeline, "load_model", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fails(export_main, "--backend", "onnx", "--out", tmp_path)
 

@@ -1,19 +1,22 @@
 """The lite network, from its checkpoints to its engines."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 
 from benchmarks.baselines import stock_network
 from benchmarks.macs import deployed_gmacs, reference_gmacs
-from export import probes
+from export import parity
 from export.cli import export_main
 from export.deploy import deploy
+from export.fp16 import fp32_fallbacks, to_half
 from mamnet import checkpoint, hub, pretrained
-from mamnet.lite.network import KEY_FRAME
+from mamnet.lite.network import KEY_FRAME, Lite
 from mamnet.training.ranks import share_batch_norm
 from runtime import Engine, InputError
 from runtime.scenes import is_cut
@@ -21,7 +24,7 @@ from runtime.spec import Spec
 
 from .helpers import fails, reference, seeded_state
 
-CLIPS = np.stack([probes.scene(64, seed) for seed in range(3)])
+CLIPS = np.stack([parity.synthetic_clip(64, seed) for seed in range(3)])
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +60,7 @@ def test_every_frame_reads_the_key_frame_and_no_other(network):
 
 @pytest.mark.parametrize("size", [32, 96])
 def test_the_deployment_form_equals_the_reference_at_any_size(network, size):
-    clips = torch.from_numpy(np.stack([probes.scene(size, seed) for seed in range(2)]))
+    clips = torch.from_numpy(np.stack([parity.synthetic_clip(size, seed) for seed in range(2)]))
     saliency, motion, _ = deploy(network, size, motion=True)(clips)
     np.testing.assert_allclose(saliency, network(clips), atol=1e-4)
     np.testing.assert_allclose(motion, network.motion(clips), atol=1e-4)
@@ -106,16 +109,30 @@ def test_plans_are_built_in_the_types_that_were_asked_for(exported, lite_ckpt, c
 
 
 def test_int8_covers_the_transformer_and_the_depthwise_convolutions(exported, lite_ckpt, data_set):
-    # Lite shares its deep features anyway, so --share-deep is accepted and changes nothing.
-    folder = exported(ckpt=lite_ckpt, int8=True, share_deep=4, calib=[data_set], tolerance=1, backend="auto")
+    folder = exported(ckpt=lite_ckpt, int8=True, calib=[data_set], tolerance=1, backend="auto")
     expected = reference(lite_ckpt, CLIPS)
     for name, library in (("model.onnx", None), ("model.onnx", "onnxruntime"), ("model.trt.onnx", None)):
         with Engine(folder / name, "cpu", library=library) as engine:
-            assert engine.spec.share_deep == 1
             assert 1e-5 < np.abs(engine(CLIPS) - expected).mean() < 0.5 * expected.std()
     pytest.importorskip("tensorrt_rtx")
     plan = report(folder)["files"]["model.plan"]
     assert (plan["convolutions"], plan["linear_layers"]) == ({"int8": 33, "fp16": 3}, {"int8": 48, "fp16": 11})
+
+
+def test_share_deep_is_refused(lite_ckpt, data_set, tmp_path):
+    arguments = ["--ckpt", lite_ckpt, "--share-deep", 2, "--calib", data_set, "--backend", "onnx", "--out", tmp_path]
+    assert "Leave --share-deep out" in fails(export_main, *arguments)
+
+
+def test_the_fp32_fallback_begins_with_the_transformers_attention_and_ends_with_everything(clip_engine):
+    graph = ir.load(clip_engine / "model.onnx")
+    none, first, *_, last = fallbacks = fp32_fallbacks(graph, Lite.anatomy, [])
+    assert [len(fallback.parts) for fallback in fallbacks] == [0, 1, 2, 3, 4, 5]
+    operators = Counter(node.op_type for node in graph.graph if node.name in first.nodes)
+    assert (operators["Softmax"], operators["MatMul"]) == (14, 28)  # DINOv2 has 12 blocks, and the selector 2.
+    assert (none.nodes, last.nodes) == (set(), {node.name for node in graph.graph})
+    tensors = [value for node in to_half(graph, last.nodes).graph for value in (*node.inputs, *node.outputs) if value]
+    assert ir.DataType.FLOAT16 not in {value.dtype for value in tensors}
 
 
 def test_the_torch_back_end(exported, lite_ckpt):

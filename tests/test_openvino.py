@@ -1,6 +1,5 @@
 """The OpenVINO back end, and when a CPU may compute in bfloat16."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,18 +7,20 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from export import bfloat16, graph_engines, onnx_files, parity, probes
+from export import onnx_files, parity, pipeline
 from export.options import Options
 from export.pipeline import export_model
 from runtime import BackendError, Engine, InputError
 from runtime.backends import openvino
-from runtime.backends.onnx_file import onnx_on_cpu
+from runtime.backends.cpu import CpuRunner
+from runtime.backends.opening import onnx_on_cpu
 from runtime.backends.openvino import library
+from runtime.spec import read_spec
 
 from .helpers import python, reference
 
 pytestmark = pytest.mark.skipif(not library.installed(), reason="needs OpenVINO")
-CLIPS = np.stack([probes.scene(64, seed) for seed in range(3)])
+CLIPS = np.stack([parity.synthetic_clip(64, seed) for seed in range(3)])
 
 
 def test_it_gives_the_references_maps_to_any_thread(exported, small_ckpt):
@@ -47,27 +48,31 @@ def test_bfloat16_needs_both_the_exports_word_and_the_cpu(toy, monkeypatch, cpu_
     assert chosen(**int8) == chosen(precision="int8") == ("ONNX", False)
 
 
-def test_an_export_allows_bfloat16_only_within_fp16s_limit(exported, lite_ckpt):
-    for folder in (exported(fp16=True), exported(ckpt=lite_ckpt, stream=True, motion=True, fp16=True, backend="auto")):
-        file = json.loads((folder / "model.json").read_text())["files"]["model.onnx"]
-        with Engine(folder / "model.onnx", "cpu") as engine:
-            if library.has_bfloat16():
-                assert engine.spec.bfloat16 == parity.Difference(**file["bfloat16"]["error"]).within(engine.spec)
-            else:
-                assert not engine.spec.bfloat16
-                assert any(note.startswith("bfloat16") for note in file["not_checked"])
+@pytest.mark.parametrize(
+    ("cpu_has_it", "error", "allowed"), [(True, 5e-4, True), (True, 2e-3, False), (False, 0, False)]
+)
+def test_an_export_allows_bfloat16_only_where_it_stayed_within_fp16s_limit(
+    exported, small_ckpt, tmp_path, monkeypatch, cpu_has_it, error, allowed
+):
+    """The trial computes in FP32 and then adds a known error, so that it is the same on every CPU."""
+    graph, run_on_cpu = ir.load(exported(size=32) / "model.onnx"), onnx_files.onnx_on_cpu
 
+    def with_error_in_bfloat16(spec, model):
+        backend = run_on_cpu(replace(spec, bfloat16=False), model)
 
-def test_weights_that_bfloat16_harms_keep_their_export_and_compute_in_fp32(small_ckpt, tmp_path, monkeypatch):
-    class Coarse(Engine):
-        def __call__(self, clips):
-            return super().__call__(clips) + 2e-3 * self.spec.bfloat16
+        def run(inputs):
+            outputs = backend.run(inputs)
+            return {**outputs, "saliency": outputs["saliency"] + error * spec.bfloat16}
 
-    monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(graph_engines, "Engine", Coarse)
-    report = export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx"))
-    assert not report.spec.bfloat16
-    assert any("too much" in note for note in report.files[0].checked)
+        return CpuRunner(spec, backend.library, run)
+
+    monkeypatch.setattr(pipeline, "to_onnx", lambda *_: graph)
+    monkeypatch.setattr(library, "has_bfloat16", lambda: cpu_has_it)
+    monkeypatch.setattr(onnx_files, "onnx_on_cpu", with_error_in_bfloat16)
+    (file,) = export_model(Options(small_ckpt, tmp_path, fp16=True, size=32, backend="onnx")).files
+    assert read_spec(file.path).bfloat16 == allowed
+    assert any("too much" in note for note in file.checked) == (cpu_has_it and not allowed)
+    assert any(note.startswith("bfloat16") for note in file.unchecked) == (not cpu_has_it)
 
 
 @pytest.mark.parametrize("has_openvino", [False, True])
@@ -76,7 +81,7 @@ def test_int8_runs_on_the_library_where_it_passed_its_gate(
 ):
     graph = ir.load(exported(size=32) / "model.onnx")
     with monkeypatch.context() as patch:
-        patch.setattr(onnx_files, "to_onnx", lambda *_: graph)
+        patch.setattr(pipeline, "to_onnx", lambda *_: graph)
         patch.setattr(library, "installed", lambda: has_openvino)
         options = Options(small_ckpt, tmp_path, int8=True, calib=[data_set], tolerance=1, size=32, backend="onnx")
         gated = export_model(options).files[0].checked[0]

@@ -12,7 +12,7 @@ from calibration.graphs import to_bytes
 from export import plan
 from export.build import build
 from export.cli import build_main, export_main
-from export.half import to_half
+from export.fp16 import to_half
 from export.plan_log import check_types, tensor_bytes
 from runtime import BackendError, Engine, InputError
 from runtime.backends.tensorrt import cannot_load
@@ -85,9 +85,9 @@ def test_build_never_replaces_its_input(toy, tmp_path):
 
 
 @pytest.mark.parametrize(("asked", "logged"), [("fp16", "Float"), ("int8", "Half")])
-def test_a_wider_convolution_than_asked_for_is_an_error(asked, logged):
+def test_a_higher_precision_than_asked_for_is_an_error(asked, logged):
     line = f"LayerType: correlation, Inputs: [ {{ Datatype: {logged} }}], Metadata: [ONNX Layer: stem]"
-    with pytest.raises(BackendError, match=r"built 1 layers wider.*stem"):
+    with pytest.raises(BackendError, match=r"built 1 layers in a higher precision.*stem"):
         check_types({"stem": asked}, [line], [line])
 
 
@@ -102,7 +102,7 @@ def test_tensor_traffic_is_the_sum_of_all_that_the_log_lists():
 
 def test_the_worst_profile_counts():
     lines = [f"LayerType: correlation, Datatype: {kind}, [ONNX Layer: stem]" for kind in ("Float", "Half")]
-    with pytest.raises(BackendError, match="wider"):
+    with pytest.raises(BackendError, match="higher precision"):
         check_types({"stem": "fp16"}, lines, lines)
 
 
@@ -155,13 +155,25 @@ def test_one_clip_and_a_batch_each_get_a_profile_and_tf32_is_off(exported):
     (profiles,) = [line for line in log.lines if "Name: clips, IOMode: Input" in line]
     assert re.findall(r"(?:Min|Opt|Max)Shape: \[(\d+)", profiles) == list("111155")
     trt = builder.library.trt
-    assert not plan._configure(builder, trt.Builder(builder.library.logger)).get_flag(trt.BuilderFlag.TF32)
+    for stock in (False, True):  # A baseline has trtexec's default.
+        config = plan._configure(builder, trt.Builder(builder.library.logger), stock)
+        assert config.get_flag(trt.BuilderFlag.TF32) == stock
+
+
+@pytest.mark.parametrize("targets", [["sm75"], ["sm89", "sm75"]])
+def test_fp32_matrix_products_are_refused_for_turing(exported, tmp_path, targets):
+    source = exported(motion=True, max_batch=2) / "model.onnx"
+    message = fails(build_main, source, "-o", tmp_path / "m.plan", "--target", *targets)
+    assert re.search(r"no FP32 matrix product on Turing.*Export with --fp16", message)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_chosen_gpu_is_current_while_tensorrt_builds(toy, tmp_path, monkeypatch):
     current, seen = [], []
 
     class Gpu:
+        architecture = 89
+
         def __init__(self, index):
             self.index = index
 
@@ -172,9 +184,10 @@ def test_the_chosen_gpu_is_current_while_tensorrt_builds(toy, tmp_path, monkeypa
             current.pop()
 
     trt = plan.find_builder(["sm89"]).library.trt
-    monkeypatch.setattr("export.gpu.Device", Gpu)
+    monkeypatch.setattr(plan, "Device", Gpu)
+    monkeypatch.setattr(plan, "_loads", lambda *_: True)
     monkeypatch.setattr(trt, "Builder", lambda logger, real=trt.Builder: seen.append(current[:]) or real(logger))
-    monkeypatch.setattr("export.build.PlanCheck.run", lambda check, reference: seen.append(check.device))
+    monkeypatch.setattr("export.verify.verify_on_gpu", lambda file, device, expected: seen.append(device))
     result = invoke(build_main, toy, "-o", tmp_path / "m.plan", "--target", "sm89", "--device", "cuda:3")
     assert (result.exit_code, seen, current) == (0, [[3], [3], "cuda:3"], [])
 

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from runtime import BackendError, Engine, InputError
+from runtime import AccuracyError, BackendError, Engine, InputError, probe
 from runtime.backends import tensorrt
 from runtime.backends.tensorrt import libraries
-from runtime.backends.tensorrt.tensors import Profile, best_profile
+from runtime.backends.tensorrt.program import Profile, best_profile
+from runtime.errors import UnavailableError
 from runtime.spec import Spec, read_spec
 
 from .fake_gpu import fake_driver, on_cpu, queue_network
@@ -140,7 +141,7 @@ def test_a_plan_with_fixed_shapes_opens(fake, open_plan, spec):
     ],
 )
 def test_a_plan_from_another_export_is_refused(fake, open_plan, built, profiles, message):
-    with pytest.raises(InputError, match=f"does not match its description: .*{message}"):
+    with pytest.raises(InputError, match=f"does not match its metadata: .*{message}"):
         open_plan(Plan(fake, built, profiles))
 
 
@@ -158,6 +159,25 @@ def test_a_plan_with_other_tensors_is_refused(fake, open_plan, monkeypatch, owne
         open_plan(Plan(fake))
 
 
+@pytest.mark.parametrize("spec", [SPEC, Spec(32, state_size=32 * 32, motion=True)])
+def test_a_plan_opens_only_if_it_gives_the_outputs_that_its_model_json_stores(fake, open_plan, spec):
+    samples = probe.sample_outputs(on_cpu(spec).backend, probe.probe_clips(spec))
+    with open_plan(Plan(fake, spec), spec=probe.with_probe_outputs(spec, samples, samples)) as engine:
+        assert engine.device == "cuda:0"
+    samples[:, 0] = 1 - samples[:, 0]  # A later export, of other weights, has replaced model.json.
+    with pytest.raises(AccuracyError, match=r"other\.engine gives wrong maps.*earlier export.*mam-build"):
+        open_plan(Plan(fake, spec), spec=probe.with_probe_outputs(spec, samples, samples))
+
+
+def test_a_full_gpu_is_not_blamed_on_the_plan(fake, open_plan, monkeypatch):
+    def run_out(plan, strategy):
+        libraries.library("tensorrt_rtx").logger.log(trt.ILogger.Severity.ERROR, "Cuda Runtime (out of memory)")
+
+    monkeypatch.setattr(Plan, "create_execution_context", run_out)
+    with pytest.raises(UnavailableError, match="too little free memory"):
+        open_plan(Plan(fake))
+
+
 def test_another_tools_plan_is_offered_to_each_library(fake, open_plan):
     with open_plan(None, Plan(fake)) as engine:
         assert engine.backend.library == "tensorrt_rtx"
@@ -172,7 +192,7 @@ def test_an_exports_model_json_describes_a_plan_beside_it(exported, tmp_path):
         Engine(plan)
     shutil.copy(folder / "model.json", tmp_path)
     assert read_spec(plan) == read_spec(folder / "model.onnx")
-    plan.write_text(SPEC.dumps())  # A plan's own description comes first.
+    plan.write_text(SPEC.dumps())  # A plan's own metadata comes first.
     assert read_spec(plan) == SPEC
 
 

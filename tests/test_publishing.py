@@ -1,6 +1,8 @@
 """An export or a build replaces its own earlier files, as a whole or not at all, and never anyone else's."""
 
+import itertools
 import json
+import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,11 +14,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from export import evidence, pipeline
+from export import pipeline, second_opinion
 from export.build import build
 from export.cli import build_main, export_main
+from export.folder import NAMES, publishing
 from export.options import Options
-from export.publish import NAMES, publishing
+from export.report import OutputFile
 from runtime import InputError
 from runtime.spec import Spec
 
@@ -43,6 +46,18 @@ def listing(folder):
     return {path.name: path.readlink() if path.is_symlink() else path.read_bytes() for path in folder.iterdir()}
 
 
+def interrupt_rename(monkeypatch, number):
+    """Press Ctrl-C right after the rename with this number."""
+    rename, numbers = Path.replace, itertools.count()
+
+    def interruptible(path, target):
+        rename(path, target)
+        if next(numbers) == number:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", interruptible)
+
+
 @seeded
 @given(
     st.dictionaries(st.sampled_from([*NAMES, "notes.txt"]), CONTENTS),
@@ -57,17 +72,11 @@ def test_publishing_is_all_or_nothing_and_spares_other_peoples_files(tmp_path, p
         else:
             (folder / name).write_bytes(ours(name) if content == "ours" else content)
     own = {name for name in NAMES if present.get(name) == "ours"}
-    if not own & {"model.json", "model.onnx", "model.pt2"}:  # By itself, the picture could be anyone's.
+    if not own & {"model.json", "model.onnx", "model.pt2"}:  # By itself, the image could be anyone's.
         own.discard("model.worst.png")
-    before, rename, renames, steps = listing(folder), Path.replace, iter(range(99)), []
-
-    def interruptible(path, target):
-        rename(path, target)
-        if next(renames) == interrupted_at:
-            raise KeyboardInterrupt
-
+    before, steps = listing(folder), []
     with pytest.MonkeyPatch.context() as patch, suppress(InputError, KeyboardInterrupt):
-        patch.setattr(Path, "replace", interruptible)
+        interrupt_rename(patch, interrupted_at)
         with publishing(folder, fresh) as staging:
             steps.append("started")
             for name in fresh:
@@ -78,6 +87,18 @@ def test_publishing_is_all_or_nothing_and_spares_other_peoples_files(tmp_path, p
     assert "published" in steps or "started" not in steps or interrupted_at is not None
     others = {name: content for name, content in before.items() if name not in own}
     assert listing(folder) == (others | dict.fromkeys(fresh, b"new") if "published" in steps else before)
+
+
+@pytest.mark.parametrize("interrupted_at", [None, *range(6)])
+def test_a_plan_that_gets_no_successor_is_renamed_or_else_nothing_changes(tmp_path, monkeypatch, interrupted_at):
+    for name in ("model.plan", "model.previous.plan", "model.onnx"):
+        (tmp_path / name).write_bytes(name.encode() + ours(name))
+    before = listing(tmp_path)
+    interrupt_rename(monkeypatch, interrupted_at)
+    with suppress(KeyboardInterrupt), publishing(tmp_path, ["model.onnx", "model.plan"]) as staging:
+        (staging / "model.onnx").write_bytes(b"new")
+    published = {"model.onnx": b"new", "model.previous.plan": before["model.plan"]}
+    assert listing(tmp_path) == (published if interrupted_at is None else before)
 
 
 def test_a_file_that_appears_during_the_work_is_kept(tmp_path):
@@ -127,7 +148,7 @@ def test_every_file_of_a_real_export_is_known_as_ours(exported, data_set, tmp_pa
 )
 def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, arguments):
     monkeypatch.setattr(pipeline, "find_builder", lambda *_: "a builder")
-    monkeypatch.setattr(pipeline, "load_blueprint", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(pipeline, "load_model", lambda *_: pytest.fail("the work began"))
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_bytes(b"mine")
     assert f"{name.partition('/')[0]} was not written by" in fails(export_main, "--out", tmp_path, *arguments)
@@ -135,11 +156,10 @@ def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, argument
 
 
 def test_another_tools_plan_is_kept_and_named_as_out_of_date(small_ckpt, toy, tmp_path, monkeypatch):
-    def write_toy(checks, builder, new_file):
-        (written := new_file("model.onnx")).draft.write_bytes(toy.read_bytes())
-        return [written], {}
+    def write_toy(model, builder, staging, reporter):
+        return [OutputFile(tmp_path / "model.onnx", Path(shutil.copy(toy, staging)))], None
 
-    monkeypatch.setattr(pipeline, "_write_files", write_toy)
+    monkeypatch.setattr(pipeline, "_export_onnx", write_toy)
     (tmp_path / "model.plan").write_bytes(b"ftrt")
     for _ in range(2):
         said = []
@@ -163,18 +183,17 @@ def test_a_build_replaces_its_own_plan(toy, tmp_path):
     assert build(toy, tmp_path / "a.plan", ["sm89"], "cpu").details["bytes"] == (tmp_path / "a.plan").stat().st_size
 
 
-def test_only_our_own_evidence_is_replaced_or_cleared(tmp_path):
-    folder = tmp_path / "model.failed"
-    for command in ("first", "second"):
-        evidence.start_evidence(folder, command)
-        (folder / "model.plan").write_bytes(b"ftrt")
-    evidence.clear_evidence(folder)
+def test_only_our_own_evidence_is_replaced_or_cleared(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(second_opinion, "run_polygraphy", lambda *_: "it was not started")
+    folder, case = tmp_path / "model.failed", second_opinion.Case({"clips": np.zeros(1)}, {"saliency": np.zeros(1)})
+    for _ in range(2):
+        assert "To reproduce it" in second_opinion.ask_polygraphy(toy, toy, SPEC, None, case, folder)
+    second_opinion.clear_evidence(folder)
     assert not folder.exists()
 
     folder.mkdir()
     for name in ("reproduce.sh", "model.onnx"):
         (folder / name).write_bytes(b"mine")
-    evidence.clear_evidence(folder)
-    with pytest.raises(InputError, match="not written by"):
-        evidence.start_evidence(folder, "third")
+    second_opinion.clear_evidence(folder)
+    assert "not written by" in second_opinion.ask_polygraphy(toy, toy, SPEC, None, case, folder)
     assert list(snapshot(folder).values()) == [b"mine"] * 2

@@ -1,4 +1,4 @@
-"""One folder for each library that can run an engine file. What they share is here."""
+"""The interface of a back end, which runs an engine file. Each library that can do so has a subpackage."""
 
 import logging
 import re
@@ -9,27 +9,27 @@ from ..arrays import Array
 from ..errors import BackendError, UsageError
 from ..spec import Spec
 
-Library = Literal["onnxruntime", "openvino"]  # What may run an ONNX file.
+Library = Literal["onnxruntime", "openvino"]  # These are the libraries that can run an ONNX file.
 
 
 class Backend(Protocol):
     spec: Spec
     device: str
     library: str
-    depth: int  # Runs that are worth having under way at once.
+    depth: int  # The number of runs that it can overlap, and so the number that are worth starting before waiting.
     works_after_fork: bool
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
         """Start a run. The caller's `outputs` are filled once the returned function has returned."""
 
     def state(self) -> Array:
-        """A zeroed state of a stream engine, in the memory that the back end computes in."""
+        """Allocate a stream engine's state, filled with zeros, in the memory that the back end computes in."""
 
     def close(self) -> None: ...
 
 
 def on_gpu_or_cpu(on_gpu: Callable[[], Backend], on_cpu: Callable[[], Backend]) -> Backend:
-    """For a machine with a GPU when no device was named. If the GPU cannot be used, a warning says why."""
+    """Try the GPU, for when the user named no device. If it cannot be used, warn with the cause and use the CPU."""
     try:
         return on_gpu()
     except BackendError as error:

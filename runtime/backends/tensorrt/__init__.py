@@ -1,4 +1,4 @@
-"""TensorRT 10, 11 and RTX."""
+"""The back end for plans of TensorRT 10, TensorRT 11 and TensorRT-RTX."""
 
 from contextlib import suppress
 from functools import partial
@@ -19,7 +19,8 @@ def open_plan(path: Path, device: str | None) -> CudaRunner:
     spec = read_spec(path)
     if device == "cpu":
         raise InputError(f"{path} is a TensorRT plan, which runs only on a GPU. On a CPU, use model.onnx.")
-    if not (modules := installed()):
+    modules = installed()
+    if not modules:
         raise no_library()
     try:
         gpu = Device(gpu_index(device))
@@ -30,9 +31,10 @@ def open_plan(path: Path, device: str | None) -> CudaRunner:
         require_driver(module, gpu)
         return CudaRunner(gpu, partial(PlanProgram, path, spec, library(module)))
 
-    if (builder := spec.built_by.partition(" ")[0]) in modules:
+    builder = spec.built_by.partition(" ")[0]
+    if builder in modules:
         return open_with(builder)
-    # Another tool's plan does not say which of the libraries built it.
+    # Another tool's plan does not say which of the libraries built it, so each is tried.
     try:
         return open_with(modules[0])
     except PlanDoesNotLoad:

@@ -1,4 +1,4 @@
-"""Finding TensorRT or TensorRT-RTX, its log, and its caches."""
+"""Finding and importing TensorRT or TensorRT-RTX, capturing its log, and storing its caches."""
 
 import functools
 import importlib.metadata
@@ -16,7 +16,7 @@ MODULES = ("tensorrt", "tensorrt_rtx")
 
 
 def require_driver(name: str, gpu: Device) -> None:
-    """Fail if pip's build of this module is for a CUDA that `gpu` cannot run. JetPack's always suits its GPU."""
+    """Fail if the module `name` came from pip and needs a newer driver or GPU. JetPack's own always fits its GPU."""
     for cuda in ("12", "13"):
         with suppress(importlib.metadata.PackageNotFoundError):
             version = importlib.metadata.version(f"{name}_cu{cuda}_bindings")
@@ -29,7 +29,7 @@ def installed() -> list[str]:
 
 
 class Log:
-    """What TensorRT said during one operation."""
+    """The messages that TensorRT logged during one operation."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -40,7 +40,7 @@ class Log:
 
 
 class TensorRt:
-    """Get one with `library`: TensorRT keeps the first logger that it is given, so a process has just one."""
+    """An imported TensorRT module. Get it with `library`, since TensorRT allows a process only one logger."""
 
     def __init__(self, name: str) -> None:
         self.trt = trt = require(name)
@@ -59,7 +59,9 @@ class TensorRt:
 
     @contextmanager
     def listen(self) -> Iterator[Log]:
-        self._logs.append(log := Log())
+        """Collect what TensorRT logs during the block."""
+        log = Log()
+        self._logs.append(log)
         try:
             yield log
         finally:
@@ -74,9 +76,9 @@ class TensorRt:
         return b""
 
     def write_cache(self, name: str, content: Any) -> None:
-        """A cache only saves time, so a read-only home is no error."""
-        with suppress(OSError, InputError), atomic(self._cache(name)) as draft:
-            draft.write_bytes(content)
+        """A cache only saves time, so a failure to write it is ignored."""
+        with suppress(OSError, InputError), atomic(self._cache(name)) as temporary:
+            temporary.write_bytes(content)
 
 
 library = functools.cache(TensorRt)
