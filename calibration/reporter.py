@@ -1,4 +1,4 @@
-"""How the long steps of an export tell of themselves."""
+"""Messages and progress bars for the long steps of an export or a benchmark."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,13 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Reporter:
-    """`say` is given sentences for the user. With `bars`, long loops show how far they are on standard error."""
+    """`say` is called with each message for the user. With `bars`, long loops show progress on standard error."""
 
     say: Callable[[str], None] = lambda message: None
     bars: bool = False
 
     def track(self, items: Sequence[Item], description: str) -> Iterator[Item]:
+        """Yield `items`, with a progress bar that is labelled `description`."""
         with progress_bar(quiet=not self.bars) as bar:
             yield from counted(items, len(items), description, bar)
 

@@ -2,82 +2,110 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+from cyclopts import Parameter
 
 from runtime.backends import check_device
+from runtime.command import SEVERAL_VALUES
 from runtime.errors import UsageError
 from runtime.files import StrPath
 from runtime.spec import check_size
 
+Backend = Literal["auto", "tensorrt", "onnx", "torch"]
+RangeMethod = Literal["minmax", "percentile", "entropy"]
+
+# The command line gives the first type of a union. As a Path, an empty --ckpt is an error rather than the default.
+_AnyPath = Path | StrPath
+
+BACKENDS, RANGE_METHODS = get_args(Backend), get_args(RangeMethod)
 MAX_BATCH = 64
-BACKENDS = ("auto", "tensorrt", "onnx", "torch")
-RANGE_METHODS = ("minmax", "percentile", "entropy")
+_TENSORRT_MAX_ELEMENTS = 2**31
 
 
 @dataclass(frozen=True)
 class Options:
-    """The options of `mam-export`. Without `ckpt`, the lite network's shipped weights are exported."""
+    """The options of `mam-export` and `export_model`.
 
-    ckpt: StrPath | None = None
-    out: StrPath = "."
+    Args:
+        ckpt: A .pth, .pt or .safetensors checkpoint, or the shipped weights `lite` or `starter`. By default lite.
+        out: The folder for model.onnx, model.plan and model.json.
+        fp16: Compute in FP16 on a GPU, and in bfloat16 on a CPU that has it, if that is accurate enough.
+        int8: Compute in INT8. This needs --calib.
+        share_deep: With 2 or 4, run the deep layers on only one frame in that many. This needs --calib.
+        calib: Videos, folders of frames or a labelled data set, for calibration and for the accuracy gate.
+        ranges: How the INT8 range of each tensor is chosen.
+        tolerance: The loss of accuracy that the gate allows for --int8 and --share-deep. 1 accepts anything.
+        stream: Make an engine that takes one frame at a time, and not clips of four.
+        motion: Include the motion head.
+        max_batch: The most clips that the engine runs at once.
+        size: The network's input size in pixels, a multiple of 32.
+        backend: What to write. `auto` writes ONNX, and also a plan if TensorRT works on this machine.
+        targets: Build a TensorRT-RTX plan for these GPU architectures, such as sm89, or `current`.
+        backbone_file: A local copy of the shipped weights' encoder, in place of the download.
+        device: The GPU to build and verify on, as cuda:N, or cpu to use none. By default the first GPU.
+    """
+
+    ckpt: _AnyPath | None = None
+    out: _AnyPath = "."
     fp16: bool = False
     int8: bool = False
     share_deep: int = 1
-    calib: Sequence[StrPath] = ()
-    ranges: str = RANGE_METHODS[0]
+    calib: Annotated[Sequence[_AnyPath], SEVERAL_VALUES] = ()
+    ranges: RangeMethod = "minmax"
     tolerance: float | None = None
     stream: bool = False
     motion: bool = False
     max_batch: int = 1
     size: int = 288
-    backend: str = "auto"
-    targets: Sequence[str] = ()
-    backbone_file: StrPath | None = None
+    backend: Backend = "auto"
+    targets: Annotated[Sequence[str], SEVERAL_VALUES, Parameter(name="--target")] = ()
+    backbone_file: _AnyPath | None = None
     device: str | None = None
 
     def __post_init__(self) -> None:
+        self._check_values()
+        self._check_combinations()
+
+    def _check_values(self) -> None:
         check_size(self.size)
         check_device(self.device)
-        inexact = "--int8" if self.int8 else "--share-deep" if self.share_deep > 1 else None
-        faults = [
-            (
-                self.backend not in BACKENDS,
-                f"There is no back end {self.backend!r}. Choose from {', '.join(BACKENDS)}.",
-            ),
-            (
-                self.ranges not in RANGE_METHODS,
-                f"There is no method {self.ranges!r}. Choose from {', '.join(RANGE_METHODS)}.",
-            ),
-            (self.share_deep not in (1, 2, 4), f"--share-deep is {self.share_deep}. Give 2 or 4."),
-            (not 1 <= self.max_batch <= MAX_BATCH, f"--max-batch is {self.max_batch}. Give 1 to {MAX_BATCH}."),
-            (
-                self.max_batch * self.size**2 * (512 if self.motion else 256) >= 2**31,
-                f"--max-batch {self.max_batch} at --size {self.size} makes tensors too large for TensorRT. Lower one.",
-            ),
-            (
-                self.stream and self.share_deep > 1,
-                "--share-deep shares within a clip, and --stream has no clips. Choose one.",
-            ),
-            (self.stream and self.max_batch > 1, "--stream takes one frame at a time. Leave --max-batch out."),
-            (
-                inexact and not self.calib,
-                f"{inexact} needs real footage to be checked on. "
-                "Add --calib with videos, frame folders or a labelled data set like those it will see.",
-            ),
-            (self.tolerance is not None and not inexact, "--tolerance is for --int8 and --share-deep. Leave it out."),
-            (not 0 <= (self.tolerance or 0) <= 1, f"--tolerance is {self.tolerance}. Give 0 to 1."),
-            (self.int8 and self.backend == "torch", "The torch back end has no INT8. Use --fp16, or another back end."),
-            (
-                self.targets and self.backend in ("onnx", "torch"),
-                "--target is for a TensorRT plan. Leave it or --backend out.",
-            ),
-            (
-                isinstance(self.calib, str) or isinstance(self.targets, str),
-                "calib and targets are lists. Put the value in one.",
-            ),
-        ]
-        for fault, message in faults:
-            if fault:
-                raise UsageError(message)
+        if self.backend not in BACKENDS:
+            raise UsageError(f"There is no back end {self.backend!r}. Choose from {', '.join(BACKENDS)}.")
+        if self.ranges not in RANGE_METHODS:
+            raise UsageError(f"There is no method {self.ranges!r}. Choose from {', '.join(RANGE_METHODS)}.")
+        if self.share_deep not in (1, 2, 4):
+            raise UsageError(f"--share-deep is {self.share_deep}. Give 2 or 4.")
+        if not 1 <= self.max_batch <= MAX_BATCH:
+            raise UsageError(f"--max-batch is {self.max_batch}. Give 1 to {MAX_BATCH}.")
+        if self.tolerance is not None and not 0 <= self.tolerance <= 1:
+            raise UsageError(f"--tolerance is {self.tolerance}. Give 0 to 1.")
+        if isinstance(self.calib, str) or isinstance(self.targets, str):
+            raise UsageError("calib and targets are lists. Put the value in one.")
+
+    def _check_combinations(self) -> None:
+        elements_per_pixel = 512 if self.motion else 256  # In the largest tensor, for each pixel of one frame.
+        if self.max_batch * self.size**2 * elements_per_pixel >= _TENSORRT_MAX_ELEMENTS:
+            raise UsageError(
+                f"--max-batch {self.max_batch} at --size {self.size} makes tensors too large for TensorRT. Lower one."
+            )
+        if self.stream and self.share_deep > 1:
+            raise UsageError("--share-deep shares within a clip, and --stream has no clips. Choose one.")
+        if self.stream and self.max_batch > 1:
+            raise UsageError("--stream takes one frame at a time. Leave --max-batch out.")
+        needs_gate = self.int8 or self.share_deep > 1
+        if needs_gate and not self.calib:
+            raise UsageError(
+                f"{'--int8' if self.int8 else '--share-deep'} needs real footage to be checked on. "
+                "Add --calib with videos, frame folders or a labelled data set like those it will see."
+            )
+        if self.tolerance is not None and not needs_gate:
+            raise UsageError("--tolerance is for --int8 and --share-deep. Leave it out.")
+        if self.int8 and self.backend == "torch":
+            raise UsageError("The torch back end has no INT8. Use --fp16, or another back end.")
+        if self.targets and self.backend in ("onnx", "torch"):
+            raise UsageError("--target is for a TensorRT plan. Leave it or --backend out.")
 
     @property
     def requires_plan(self) -> bool:

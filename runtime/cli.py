@@ -4,89 +4,64 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from cyclopts import Parameter
 
-from .command import OPTIONAL_JSON_FILE, DeviceOption, ExitCode, LibraryOption, command, progress_bar, say
+from .backends import Library
+from .command import FIELDS_AS_OPTIONS, POSITIONAL, Command, Count, ExitCode, progress_bar, say
 from .errors import UsageError
 from .files import STANDARD_STREAM
-from .video.settings import Format, Mode, Settings, mode_for
+from .video.settings import Mode, Settings, mode_for
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}")
+@dataclass(frozen=True)
+class _GivenSettings(Settings):
+    """`Settings` as the user gave them. They are validated later, because the default mode depends on the output."""
+
+    mode: Mode | None = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        pass
 
 
-@contextmanager
-def _warnings_shown(log: logging.Logger) -> Iterator[None]:
-    log.addHandler(handler := _Warnings())
-    try:
-        with warnings.catch_warnings():
-            # Pillow warns of tags that we do not use, and of sizes that we refuse anyway.
-            warnings.filterwarnings("ignore", module=r"PIL\.")
-            yield
-    finally:
-        log.removeHandler(handler)
+_NONE_GIVEN = _GivenSettings()
 
 
-@contextmanager
-def _frames_shown(hidden: bool) -> Iterator[Callable[[int, int | None], None]]:
-    with progress_bar(quiet=hidden) as bar:
-        task = bar.add_task("Frames", total=None)
-
-        def progress(done: int, total: int | None) -> None:
-            if done == 1:
-                bar.reset(task)
-            bar.update(task, completed=done, total=total and max(done, total))
-
-        yield progress
-
-
-@command
-def main(
-    inputs: Annotated[
-        list[str],
-        Argument(help="Videos, images, folders of frames or videos, camera:0, stream URLs, or - for standard input."),
-    ],
-    engine: Annotated[Path, Option(help="A .plan, .onnx or .pt2 file from mam-export.")],
-    output: Annotated[
-        str,
-        Option("--output", "-o", metavar="FILE|DIR/|-", help="DIR/ names each output after its input. - prints boxes."),
-    ],
-    mode: Annotated[Mode | None, Option(help="[default: boxes for jsonl and -, or else overlay]")] = None,
-    format: Annotated[Format | None, Option(help="[default: from FILE, or else the mode]")] = None,
-    background: Annotated[
-        str | None, Option(help="For replace: an image, a video or a colour. [default: a green screen]")
-    ] = None,
-    blur: Annotated[float | None, Option(metavar="STRENGTH", help="For blur: from 0.1 to 10. [default: 1]")] = None,
-    aspect: Annotated[str | None, Option(metavar="W:H", help="For crop: the output's shape. [default: 9:16]")] = None,
-    raw: Annotated[bool, Option("--raw", help="Use the network's own map, without refinement.")] = False,
-    start: Annotated[float | None, Option(metavar="SECONDS", help="Begin this far into each input.")] = None,
-    duration: Annotated[float | None, Option(metavar="SECONDS", help="Do no more than this of each input.")] = None,
-    fps: Annotated[
-        float | None, Option(help="Take a folder of pictures as a video at this rate. [default: 25]")
-    ] = None,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace an existing FILE, or stale outputs in DIR/.")
-    ] = False,
-    device: DeviceOption = None,
-    threads: Annotated[
-        int | None, Option(min=1, help="Cores for each CPU engine. [default: all; with --ray, 1]")
-    ] = None,
-    library: LibraryOption = None,
-    hardware: Annotated[bool, Option(help="Use the GPU's codecs when the engine is on one.")] = True,
-    ray: Annotated[str | None, Option(metavar="ADDRESS|local", help="Spread the inputs over a Ray cluster.")] = None,
-    quiet: Annotated[bool, Option("--quiet", "-q", help="Say nothing but warnings and errors.")] = False,
-    json: Annotated[
-        str | None, Option(metavar=OPTIONAL_JSON_FILE, help="Write the summary as JSON, to standard output or a file.")
-    ] = None,
+def _run(
+    *inputs: Annotated[str, POSITIONAL, Parameter(required=True)],
+    engine: Path,
+    output: Annotated[str, Parameter(alias="-o")],
+    given: Annotated[_GivenSettings, FIELDS_AS_OPTIONS] = _NONE_GIVEN,
+    overwrite: bool = False,
+    device: str | None = None,
+    threads: Count = None,
+    library: Library | None = None,
+    ray: str | None = None,
+    workers_per_gpu: Count = None,
+    quiet: Annotated[bool, Parameter(alias="-q")] = False,
+    json: str | None = None,
 ) -> None:
-    """Turn videos into masks, overlays, cut-outs, crops or boxes. Ctrl-C ends a live source and keeps the recording."""
+    """Turn videos into masks, overlays, cut-outs, crops or boxes. Ctrl-C ends a live source and keeps the recording.
+
+    Args:
+        inputs: Videos, images, folders of frames or videos, camera:0, stream URLs, or - for standard input.
+        engine: A .plan, .onnx or .pt2 file from mam-export.
+        output: A file, or DIR/ to name each output after its input, or - to print boxes.
+        given: What to make of each input.
+        overwrite: Replace an existing file, or stale outputs in DIR/.
+        device: cpu, cuda or cuda:N. By default a GPU, if the engine can use one.
+        threads: CPU cores for each engine. By default all, or 1 with --ray.
+        library: The library that runs an .onnx file. By default the faster one.
+        ray: Spread the inputs over the Ray cluster at this address. Give `local` for this machine.
+        workers_per_gpu: With --ray, how many videos each GPU works on at once. By default 4, or fewer on few cores.
+        quiet: Print nothing but warnings and errors.
+        json: Write a summary as JSON to this .json file, or without a name to standard output.
+    """
     from .engine import Engine
     from .video.batch import process_all
     from .video.job import VideoRun, format_in, log, settings_for
@@ -95,33 +70,26 @@ def main(
 
     prints_boxes = output == STANDARD_STREAM
     is_batch = output.endswith(("/", os.sep)) or (Path(output).is_dir() and not prints_boxes)
-    settings = Settings(
-        mode=mode or mode_for(format or (None if is_batch else format_in(output))),
-        format=format,
-        background=background,
-        fps=fps,
-        hardware=hardware,
-        raw=raw,
-        blur=blur,
-        aspect=aspect,
-        start=start,
-        duration=duration,
-    )
-    if json not in (None, STANDARD_STREAM) and not str(json).lower().endswith(".json"):
+    output_format = given.format or (None if is_batch else format_in(output))
+    with_mode = replace(given, mode=given.mode or mode_for(output_format))
+    settings = Settings(**asdict(with_mode))
+    if json not in (None, STANDARD_STREAM) and not _is_json_name(str(json)):
         raise UsageError(f"--json is {json}. Give a name that ends in .json, or none for standard output.")
     if prints_boxes and json == STANDARD_STREAM:
         raise UsageError("Boxes and the summary cannot share standard output. Give --json FILE.json.")
+    if workers_per_gpu and not ray:
+        raise UsageError("--workers-per-gpu is for --ray. Add --ray local, or leave it out.")
     if not is_batch:
         _require_one_input(inputs, output, ray)
         settings = settings_for(output, settings)
 
     summary = Summary(quiet)
-    has_no_bar = quiet or bool(ray) or (prints_boxes and sys.stdout.isatty())
-    with summary.saved_to(json), _warnings_shown(log), _frames_shown(has_no_bar) as progress:
+    hide_bar = quiet or bool(ray) or (prints_boxes and sys.stdout.isatty())
+    with summary.saved_to(json), _print_warnings(log), _show_progress(hide_bar) as progress:
         if is_batch:
             for outcome in process_all(
-                inputs, output, engine, settings,
-                overwrite=overwrite, device=device, threads=threads, ray=ray, progress=progress, library=library,
+                inputs, output, engine, settings, overwrite=overwrite, device=device, threads=threads, ray=ray,
+                progress=progress, library=library, workers_per_gpu=workers_per_gpu,
             ):  # fmt: skip
                 summary.add(outcome)
         else:
@@ -131,10 +99,10 @@ def main(
     if is_batch:
         summary.say_totals()
     if summary.problems:
-        raise Exit(ExitCode.BATCH_INCOMPLETE)
+        sys.exit(ExitCode.BATCH_INCOMPLETE)
 
 
-def _require_one_input(inputs: list[str], output: str, ray: str | None) -> None:
+def _require_one_input(inputs: Sequence[str], output: str, ray: str | None) -> None:
     from .video.reading.discovery import survey
     from .video.reading.locations import is_folder
 
@@ -142,3 +110,49 @@ def _require_one_input(inputs: list[str], output: str, ray: str | None) -> None:
     if len(inputs) > 1 or ray or (is_folder(source) and list(survey(Path(source)).entries) != [Path(source)]):
         folder = "DIR" if output == STANDARD_STREAM else output
         raise UsageError(f"Several inputs, or --ray, need a folder as output. Give -o {folder}/ with the slash.")
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def _print_warnings(log: logging.Logger) -> Iterator[None]:
+    handler = _WarningPrinter()
+    log.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            # Pillow warns about tags that we do not use, and about image sizes that we refuse anyway.
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            yield
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def _show_progress(hidden: bool) -> Iterator[Callable[[int, int | None], None]]:
+    with progress_bar(quiet=hidden) as bar:
+        task = bar.add_task("Frames", total=None)
+
+        def progress(done: int, total: int | None) -> None:
+            if done == 1:  # A new input has started.
+                bar.reset(task)
+            bar.update(task, completed=done, total=total and max(done, total))
+
+        yield progress
+
+
+def _is_json_name(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def _complete_bare_json(arguments: Sequence[str]) -> list[str]:
+    """Make `--json` mean standard output, unless the next argument is the name of a .json file."""
+    return [
+        f"--json={STANDARD_STREAM}" if argument == "--json" and not _is_json_name(following) else argument
+        for argument, following in zip(arguments, [*arguments[1:], ""], strict=False)
+    ]
+
+
+main = Command(_run, rewrite=_complete_bare_json)

@@ -1,135 +1,207 @@
-"""What every command shares: argument parsing, one-line errors, exit codes and progress."""
+"""What every command shares: argument parsing, help, one-line errors, exit codes and output for the user."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
+import re
 import signal
 import sys
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, get_args
 
-import typer
-from typer.core import TyperCommand
+from cyclopts import App, Argument, ArgumentCollection, CycloptsError, Parameter, validators
 
-from .backends import Library
 from .errors import BackendError, ClosedPipeError, InputError, MamError, UsageError, is_out_of_memory, message_for
 
 if TYPE_CHECKING:
     from rich.progress import Progress
-    from rich.table import Table
 
-OPTIONAL_JSON_FILE = "[FILE.json]"
+# Annotate a dataclass with this to make each of its fields an option.
+FIELDS_AS_OPTIONS = Parameter(name="*")
+# Annotate a list with this to accept `--calib a b` as well as `--calib a --calib b`.
+SEVERAL_VALUES = Parameter(consume_multiple=1, allow_leading_hyphen=False)
+# Annotate a positional argument with this, or a misspelt option would be taken for its value.
+POSITIONAL = Parameter(allow_leading_hyphen=False)
 
-# The options of every command that opens an engine.
-DeviceOption = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. [default: a GPU if the engine can use one]")
-]
-LibraryOption = Annotated[Library | None, typer.Option(help="What runs an .onnx file. [default: the faster one]")]
+Count = Annotated[int | None, Parameter(validator=validators.Number(gte=1))]
+
+_PARSING_RULES = Parameter(
+    allow_repeating=True,  # The last value counts, so a script can override its own defaults.
+    allow_leading_hyphen=True,  # An option's value may be a file name such as -a.mp4.
+    json_list=False,  # A value such as [1] or {a} is a file name, and not JSON.
+    json_dict=False,
+    negative_iterable=(),
+)
+
+# cyclopts 4, the last for Python 3.10, takes a lone "-" for an option. While it parses, this text replaces the "-".
+# No real argument can contain a NUL character.
+_ESCAPED_DASH = "\0-"
+
+_HELP_WIDTH, _HELP_INDENT = 110, 30
 
 
 class ExitCode(IntEnum):
-    """How a command ends, if not with zero."""
+    """The exit codes of a command that did not succeed."""
 
-    FAILED = 1  # For any reason but those below, such as a full disk or a failed check.
+    FAILED = 1  # For any reason except those below, such as a full disk or a failed accuracy check.
     BAD_USAGE = 2
     BAD_INPUT = 3
     BATCH_INCOMPLETE = 4
     BACKEND_UNUSABLE = 5
-    INTERRUPTED = 130  # These two are what a shell reports of a program that SIGINT or SIGPIPE ended.
-    PIPE_CLOSED = 141
+    INTERRUPTED = 128 + 2  # What a shell reports for a program that SIGINT ended.
+    PIPE_CLOSED = 128 + 13  # The same for SIGPIPE.
 
 
-def exit_code_for(error: Exception) -> ExitCode:
+class Command:
+    """Turns a function into a program. Its parameters are the options, and its docstring is the help.
+
+    An expected failure prints one line and exits with an `ExitCode`. `rewrite` may change the command line before it
+    is parsed.
+    """
+
+    def __init__(self, function: Callable[..., None], rewrite: Callable[[Sequence[str]], list[str]] = list) -> None:
+        self._function = function
+        self._rewrite = rewrite
+
+    def __call__(self, arguments: Sequence[str] | None = None) -> None:
+        """Run the command with `arguments`, by default those of this process."""
+        try:
+            with _stop_signals_as_ctrl_c():
+                run = self.parse(sys.argv[1:] if arguments is None else arguments)
+                run()
+        except KeyboardInterrupt:
+            say("Interrupted.")
+            sys.exit(ExitCode.INTERRUPTED)
+        except ClosedPipeError:
+            _discard_unwritable_output()
+            sys.exit(ExitCode.PIPE_CLOSED)
+        except Exception as error:
+            if not isinstance(error, MamError | ImportError | OSError) and not is_out_of_memory(error):
+                raise  # This is a bug, so the traceback is wanted.
+            say(f"error: {message_for(error)}")
+            _discard_unwritable_output()
+            sys.exit(_exit_code_for(error))
+
+    def parse(self, arguments: Sequence[str]) -> Callable[[], None]:
+        """Return the call that `arguments` ask for, without making it. Bad arguments raise `UsageError`."""
+        app = App(
+            default_command=self._function,
+            default_parameter=_PARSING_RULES,
+            config=_check_raw_values,
+            help_flags=(),
+            version_flags=(),
+            print_error=False,
+            exit_on_error=False,
+        )
+        options = list(takewhile(lambda argument: argument != "--", arguments))  # After "--", all are file names.
+        if "--help" in options or "-h" in options:
+            return partial(_print_help, app)
+        if "--version" in options:
+            return _print_version
+        escaped = [_ESCAPED_DASH if argument == "-" else argument for argument in self._rewrite(arguments)]
+        try:
+            function, bound, _ = app.parse_args(escaped)
+        except CycloptsError as error:
+            cause = str(error).replace(repr(_ESCAPED_DASH), repr("-"))
+            raise UsageError(f"{cause} See --help.") from None
+        return partial(function, *bound.args, **bound.kwargs)
+
+
+def _check_raw_values(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """cyclopts calls this after it has assigned the values to their options, and before it converts them."""
+    for argument in arguments:
+        argument.tokens[:] = [
+            token.evolve(value="-") if token.value == _ESCAPED_DASH else token for token in argument.tokens
+        ]
+        for token in argument.tokens:
+            # cyclopts would silently round 2.5, and would take `--mode none` to mean the default mode.
+            if _takes_integers(argument) and not re.fullmatch(r"\s*[-+]?\d+(_\d+)*\s*", token.value):
+                raise UsageError(f"{argument.name} is {token.value!r}. Give a whole number.")
+            choices = argument.get_choices()
+            if choices and token.value not in choices:
+                raise UsageError(f"{argument.name} is {token.value!r}. Choose from {', '.join(choices)}.")
+
+
+def _takes_integers(argument: Argument) -> bool:
+    return int in (argument.hint, *get_args(argument.hint))
+
+
+def _print_help(app: App) -> None:
+    """cyclopts' own help page would load Rich, and would show users Python types such as STR|PATHLIKE[STR]."""
+    arguments = [argument for argument in app.assemble_argument_collection(parse_docstring=True) if argument.show]
+    required = [_label(argument) for argument in arguments if argument.required]
+    print("Usage:", Path(sys.argv[0]).name, *required, "[OPTIONS]")
+    summary = app.help.partition("Args:")[0].strip()
+    print(f"\n{textwrap.fill(' '.join(summary.split()), _HELP_WIDTH)}\n")
+    rows = {_label(argument): _description(argument) for argument in arguments}
+    rows |= {"--version": "Show the toolkit's version.", "--help, -h": "Show this help."}
+    for label, description in rows.items():
+        start = f"  {label}  ".ljust(_HELP_INDENT)
+        print(textwrap.fill(description, _HELP_WIDTH, initial_indent=start, subsequent_indent=" " * _HELP_INDENT))
+
+
+def _label(argument: Argument) -> str:
+    """How the help shows an argument, such as `INPUTS...`, `--raw`, `--size N` or `--backbone-file FILE`."""
+    if argument.is_flag():
+        is_on_by_default = argument.field_info.default is True
+        return ", ".join(name for name in argument.names if is_on_by_default or name not in argument.negatives)
+    value = "N" if _takes_integers(argument) else argument.name.rpartition("-")[2].upper()
+    if argument.is_var_positional() or argument.parameter.consume_multiple:
+        value += "..."
+    return value if argument.field_info.is_positional_only else f"{', '.join(argument.names)} {value}"
+
+
+def _description(argument: Argument) -> str:
+    words = (argument.parameter.help or "").split()
+    if choices := argument.get_choices():
+        words.append(f"[choices: {', '.join(choices)}]")
+    default = argument.field_info.default
+    if isinstance(default, str | int | float) and not argument.is_flag():
+        words.append(f"[default: {default}]")
+    return " ".join(words)
+
+
+def _print_version() -> None:
+    from importlib.metadata import version
+
+    print(f"mam-vsod {version('mam-vsod')}")
+
+
+@contextmanager
+def _stop_signals_as_ctrl_c() -> Iterator[None]:
+    """Make a service manager's SIGTERM and a closed terminal's SIGHUP clean up as Ctrl-C does."""
+    numbers = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
+    previous_handlers = {}
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
+            previous_handlers[number] = signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+
+
+def _exit_code_for(error: Exception) -> ExitCode:
     if is_out_of_memory(error):
         return ExitCode.FAILED
     if isinstance(error, UsageError):
         return ExitCode.BAD_USAGE
     if isinstance(error, InputError | FileNotFoundError | IsADirectoryError | NotADirectoryError | PermissionError):
         return ExitCode.BAD_INPUT
-    return ExitCode.BACKEND_UNUSABLE if isinstance(error, BackendError | ImportError) else ExitCode.FAILED
+    if isinstance(error, BackendError | ImportError):
+        return ExitCode.BACKEND_UNUSABLE
+    return ExitCode.FAILED
 
 
-class _Command(TyperCommand):
-    """Adds two kinds of option, which are known by their metavar.
-
-    One that ends in "..." takes several values: `--calib a b`. OPTIONAL_JSON_FILE takes the next argument only if that
-    is a JSON file's name, and is otherwise "-".
-    """
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        metavars = {name: param.metavar or "" for param in self.params for name in param.opts}
-        spread: list[str] = []
-        option = ""
-        for arg, following in zip(args, [*args[1:], ""], strict=False):
-            if arg.startswith("-"):
-                option = arg.partition("=")[0]
-            elif metavars.get(option, "").endswith("...") and spread[-1] != option:
-                spread.append(option)
-            takes_no_value = metavars.get(arg) == OPTIONAL_JSON_FILE and not following.lower().endswith(".json")
-            spread.append(f"{arg}=-" if takes_no_value else arg)
-        return super().parse_args(ctx, spread)
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"mam-vsod {version('mam-vsod')}")
-        raise typer.Exit
-
-
-_VERSION = Annotated[
-    bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the toolkit's version and exit.")
-]
-
-
-def command(function: Callable[..., None]) -> typer.Typer:
-    """Make a command line program that has --version, and ends expected failures with one line and an `ExitCode`."""
-
-    @functools.wraps(function)
-    def guarded(show_version: bool, **arguments: Any) -> None:
-        # A service manager's SIGTERM and a closed terminal's SIGHUP must clean up as Ctrl-C does. nohup ignores that.
-        stops = [signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else [])]
-        previous = {
-            stop: signal.signal(stop, signal.default_int_handler)
-            for stop in stops
-            if signal.getsignal(stop) != signal.SIG_IGN
-        }
-        try:
-            function(**arguments)
-        except KeyboardInterrupt:
-            say("Interrupted.")
-            raise typer.Exit(ExitCode.INTERRUPTED) from None
-        except ClosedPipeError:
-            _drop_unwritable_output()
-            raise typer.Exit(ExitCode.PIPE_CLOSED) from None
-        except Exception as error:
-            if not isinstance(error, MamError | ImportError | OSError) and not is_out_of_memory(error):
-                raise
-            say(f"error: {message_for(error)}")
-            _drop_unwritable_output()
-            raise typer.Exit(exit_code_for(error)) from None
-        finally:
-            for stop, handler in previous.items():
-                signal.signal(stop, handler)
-
-    # Typer reads a command's options from its signature.
-    signature = inspect.signature(function, eval_str=True)
-    version = inspect.Parameter("show_version", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_VERSION)
-    guarded.__signature__ = signature.replace(parameters=[*signature.parameters.values(), version])  # type: ignore[attr-defined]
-    guarded.__annotations__ = function.__annotations__ | {version.name: _VERSION}
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command(cls=_Command, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})(
-        guarded
-    )
-    return app
-
-
-def _drop_unwritable_output() -> None:
-    """Python flushes standard output once more as it ends, and would then complain and change the exit code."""
+def _discard_unwritable_output() -> None:
+    """Python flushes standard output again when it exits. A failure then would print an error and change the code."""
     try:
         print(end="", flush=True)
     except OSError:
@@ -137,12 +209,12 @@ def _drop_unwritable_output() -> None:
 
 
 def say(message: str) -> None:
-    """Tell the user, on standard error. File names in the message stay plain text."""
+    """Print a line for the user on standard error, as plain text."""
     print(message, file=sys.stderr, flush=True)
 
 
 def progress_bar(quiet: bool = False) -> Progress:
-    """A bar on a terminal. Anywhere else, a plain line now and then, and none in the first ten seconds."""
+    """A progress bar on a terminal. In a log it writes an occasional plain line, and none in the first ten seconds."""
     from .progress import Bar
 
     return Bar(quiet)
@@ -154,7 +226,7 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table: Table = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left")
+    table = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left")
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:

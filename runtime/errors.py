@@ -1,4 +1,4 @@
-"""The errors that the toolkit raises on purpose. Each message is one line: the cause, then the fix."""
+"""The errors that the toolkit raises on purpose. Each message is one line that gives the cause and then the fix."""
 
 import errno
 import importlib
@@ -15,7 +15,7 @@ class InputError(MamError, ValueError):
 
 
 class UsageError(InputError):
-    """An option that is malformed, or does not fit the others. It is wrong whatever the files hold."""
+    """An option that is malformed or conflicts with another, whatever the input files contain."""
 
 
 class BackendError(MamError, RuntimeError):
@@ -27,18 +27,22 @@ class AccuracyError(MamError):
 
 
 class ClosedPipeError(MamError):
-    """The program that was reading standard output has left, as `head` does. A command then ends without a word."""
+    """The program that read standard output has exited, as `head` does. A command then ends with no message."""
 
 
 NO_MEMORY = "Memory ran out. Free some, or use a smaller size or batch."
 
-# Most libraries have no class for it. These are the words of PyTorch, ONNX Runtime, OpenVINO, OpenCV, C++ and Python.
-_WORDS_FOR_NO_MEMORY = re.compile(
+# Most libraries have no exception class for running out of memory, so we recognise their messages. These are those of
+# PyTorch, ONNX Runtime, OpenVINO, OpenCV, C++ and Python.
+_OUT_OF_MEMORY_MESSAGES = re.compile(
     r"(can't|cannot|failed to|unable to) allocate|out of memory|(not enough|insufficient) memory|bad.alloc"
     r"|alloc(ation)? failed|can't start new thread|could not create a primitive$",
     re.IGNORECASE,
 )
 
+_LONGEST_QUOTE = 300
+
+# For each optional module, the extra that installs it. The first word is the one that the advice uses.
 _EXTRAS = {
     "onnxruntime": "cpu (or gpu)",
     "cuda": "gpu (or cuda12 or cuda13)",
@@ -68,7 +72,7 @@ def missing_extra(error: ImportError) -> BackendError:
 
 
 def require(module: str) -> ModuleType:
-    """Import a module that an extra provides."""
+    """Import an optional module. If it is missing, the error names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -77,25 +81,25 @@ def require(module: str) -> ModuleType:
 
 def first_line(error: BaseException | str) -> str:
     """The start of another library's message, to quote inside one of ours."""
-    return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+    return str(error).strip().partition("\n")[0][:_LONGEST_QUOTE].rstrip(". ") or type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a lack of memory lies behind `error`, whichever library raised or wrapped it."""
+    """Whether `error`, or any exception that caused it, means that memory ran out."""
     seen: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in seen:
-        if isinstance(link, OSError):  # Its text may hold a file's name.
-            return link.errno == errno.ENOMEM
-        if isinstance(link, MemoryError) or _WORDS_FOR_NO_MEMORY.search(str(link)):
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        if isinstance(cause, OSError):  # Its message may contain a file name, which could match by accident.
+            return cause.errno == errno.ENOMEM
+        if isinstance(cause, MemoryError) or _OUT_OF_MEMORY_MESSAGES.search(str(cause)):
             return True
-        seen.append(link)
-        link = link.__cause__ or link.__context__
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
     return False
 
 
 def message_for(error: BaseException) -> str:
-    """One line for the user."""
+    """The error as one line for the user."""
     if not isinstance(error, MamError) and is_out_of_memory(error):
         return NO_MEMORY
     if isinstance(error, ImportError):

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and now and then a plain line in a log."""
+"""Progress on standard error: a bar on a terminal, or an occasional plain line in a log."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-# A log gets a line after a tenth of the time that the run has taken so far, within these seconds.
+# The pause between two lines in a log is a tenth of the time elapsed so far, but within these limits in seconds.
 SHORTEST_PAUSE, LONGEST_PAUSE = 10.0, 300.0
 
 Item = TypeVar("Item")
@@ -22,7 +22,7 @@ class _Rate(progress.ProgressColumn):
 
 
 class Bar(progress.Progress):
-    """Rich's `Progress`, with count, rate and time left. A task's field `unit` names its rate, by default FPS."""
+    """Rich's `Progress`, with count, rate and time left. A task's `unit` field labels its rate, by default FPS."""
 
     def __init__(self, quiet: bool = False) -> None:
         console = Console(stderr=True)
@@ -34,7 +34,7 @@ class Bar(progress.Progress):
             progress.TimeRemainingColumn(),
             console=console,
             transient=True,
-            redirect_stdout=False,  # Rich would send results for a pipe to the terminal.
+            redirect_stdout=False,  # Otherwise Rich would send piped results to the terminal.
             disable=quiet or not console.is_terminal,
         )
         self._writes_lines = not quiet and not console.is_terminal
@@ -54,10 +54,13 @@ class Bar(progress.Progress):
 
     def _write_lines(self, ended: threading.Event) -> None:
         start = time.monotonic()
-        while not ended.wait(min(max((time.monotonic() - start) / 10, SHORTEST_PAUSE), LONGEST_PAUSE)):
+        pause = SHORTEST_PAUSE
+        while not ended.wait(pause):
             for task in self.tasks:
                 if task.visible and not task.finished:
-                    self.console.out(line_for(task), highlight=False)
+                    self.console.out(_log_line(task), highlight=False)
+            elapsed = time.monotonic() - start
+            pause = min(max(elapsed / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
 
 
 def counted(items: Iterable[Item], total: int, description: str, bar: progress.Progress) -> Iterator[Item]:
@@ -71,8 +74,8 @@ def counted(items: Iterable[Item], total: int, description: str, bar: progress.P
         bar.remove_task(task)
 
 
-def line_for(task: progress.Task) -> str:
-    """Such as "Frames: 120/480, 24.0 FPS, 0:00:15 left". What is not known yet is left out."""
+def _log_line(task: progress.Task) -> str:
+    """A line such as "Frames: 120/480, 24.0 FPS, 0:00:15 left", without the parts that are not known yet."""
     parts = [f"{task.completed:.0f}" + (f"/{task.total:.0f}" if task.total else "")]
     if task.speed:
         parts.append(_rate_of(task))

@@ -1,12 +1,15 @@
+import io
+import re
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from mamnet import checkpoint
 from mamnet.authors_keys import authors_key
@@ -18,6 +21,8 @@ from .golden import seeded
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 BIN = Path(sys.executable).parent
+# Each command's name, and its entry point as module:name.
+COMMANDS = dict(re.findall(r"(mam-\w+) = (\S+:\w+)", (ROOT / "setup.cfg").read_text()))
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared data folder")
 
@@ -101,13 +106,39 @@ def write_toy_engine(path, size=64, gain=0.2):
     onnx.save(model, path)
 
 
-def invoke(app, *arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+@dataclass
+class Result:
+    exit_code: int
+    stdout: str
+    stderr: str
+    output: str  # Both streams, in the order in which they were written.
 
 
-def fails(app, *arguments):
-    """The one line of error that the command must end with."""
-    result = invoke(app, *arguments)
+class _Tee(io.StringIO):
+    def __init__(self, copy):
+        super().__init__()
+        self.copy = copy
+
+    def write(self, text):
+        self.copy.write(text)
+        return super().write(text)
+
+
+def invoke(command, *arguments):
+    """Run a command in this process, and capture what it prints."""
+    output = io.StringIO()
+    exit_code = 0
+    with redirect_stdout(_Tee(output)) as stdout, redirect_stderr(_Tee(output)) as stderr:
+        try:
+            command([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            exit_code = stop.code
+    return Result(exit_code, stdout.getvalue(), stderr.getvalue(), output.getvalue())
+
+
+def fails(command, *arguments):
+    """Run a command that must fail with exactly one `error:` line, and return that line."""
+    result = invoke(command, *arguments)
     assert result.exit_code in range(1, 6), result.output
     (line,) = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
     return line

@@ -6,15 +6,19 @@ import re
 import subprocess
 import time
 from importlib.metadata import version
+from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
 
+from export.cli import build_main, export_main
+from export.options import Options
 from runtime import AccuracyError, Engine, progress
 from runtime.cli import main
-from runtime.command import command, progress_bar
+from runtime.command import Command, progress_bar
+from runtime.video import batch
 
-from .helpers import BIN, ROOT, fails, invoke, noise
+from .helpers import BIN, COMMANDS, fails, invoke, noise
 from .videos import balls, read_video, write_video
 
 
@@ -70,6 +74,13 @@ def test_an_mp4_with_its_index_at_the_end_is_read_from_a_file_and_explained_from
         (["-o", "-", "--json"], "cannot share standard output"),
         (["--json=a.mp4"], "ends in .json"),
         (["-", "-o", "out/", "--ray", "local"], "cannot read standard input"),
+        (["--workers-per-gpu", "2"], "is for --ray"),
+        (["-o", "out/", "--ray", "local", "--workers-per-gpu", "0"], "--workers-per-gpu"),
+        (["--threads", "1.5"], "Give a whole number"),
+        (["--mode", "none"], "Choose from overlay"),
+        (["--threads"], "--threads"),
+        (["--mode", "[bold]x[/bold]"], "[bold]x[/bold]"),
+        (["--overwirte"], "Did you mean --overwrite?"),
     ],
 )
 def test_bad_usage_gets_one_line_before_any_work(run, tmp_path, arguments, message):
@@ -94,14 +105,56 @@ def test_any_command_has_the_same_exit_codes(error, code):
     def failing():
         raise error
 
-    assert invoke(command(failing)).exit_code == code
-    assert fails(command(failing))
+    assert invoke(Command(failing)).exit_code == code
+    assert fails(Command(failing))
 
 
 def test_every_command_states_the_version():
-    scripts = re.findall(r"mam-\w+ = (\S+:\w+)", (ROOT / "setup.cfg").read_text())
-    said = [invoke(resolve_name(script), "--version").stdout for script in scripts]
+    said = [invoke(resolve_name(script), "--version").stdout for script in COMMANDS.values()]
     assert said == [f"mam-vsod {version('mam-vsod')}\n"] * 6
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_help_explains_every_option(name):
+    result = invoke(resolve_name(COMMANDS[name]), "--nonsense", "-h")
+    options = [line for line in result.stdout.splitlines() if line.startswith("  --")]
+    assert (result.exit_code, len(options) >= 5) == (0, True)
+    assert all(re.search(r"\S  +\w", line) for line in options)
+
+
+@pytest.mark.parametrize("name", ["mam-run", "mam-build", "mam-bench", "mam-eval", "mam-train"])
+def test_a_missing_argument_is_bad_usage(name):
+    result = invoke(resolve_name(COMMANDS[name]), *(["--engine", "a.onnx", "-o", "b.mp4"] if name == "mam-run" else []))
+    assert (result.exit_code, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+
+
+def test_an_option_may_take_several_values_or_be_repeated():
+    line = "--calib a [1] --size 64 --target=sm86 sm89 --calib none --fp16 --fp16 --size 96 --target sm90"
+    assert export_main.parse(line.split()).keywords["options"] == Options(
+        calib=[Path("a"), Path("[1]"), Path("none")], targets=["sm86", "sm89", "sm90"], fp16=True, size=96
+    )
+    call = build_main.parse(["--target", "sm86", "sm89", "-oa.plan", "a.onnx"])
+    assert (call.args, call.keywords) == ((Path("a.onnx"),), {"target": ["sm86", "sm89"], "output": Path("a.plan")})
+
+
+def test_an_empty_checkpoint_name_does_not_mean_the_shipped_weights(tmp_path):
+    """This is what `--ckpt "$BEST"` becomes if the variable is not set."""
+    assert fails(export_main, "--ckpt", "", "--backend", "onnx", "--out", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["-a.mp4", "[bold]a.mp4", "{a}.mp4", ":smile:.mp4"])
+def test_a_file_name_is_plain_text(run, tmp_path, name):
+    assert f"Wrote {name}: 3 frames" in run("a.mp4", "-o", name).stderr
+    assert len(run("-qo", "-", "--", name).stdout.splitlines()) == 3
+
+
+def test_inputs_may_stand_among_the_options_and_all_reach_the_batch(run, monkeypatch):
+    calls = []
+    monkeypatch.setattr(batch, "process_all", lambda *given, **options: calls.append((given, options)) or [])
+    assert run("a.mp4", "-o", "out/", "b.mp4", "--ray=local", "--workers-per-gpu", 3, "--no-hardware").exit_code == 0
+    (((inputs, _, _, settings), options),) = calls
+    assert (list(inputs), settings.hardware, options["workers_per_gpu"]) == (["a.mp4", "b.mp4"], False, 3)
 
 
 @pytest.mark.parametrize("arguments", [["-o", "out/a.jsonl"], ["-o", "out/", "--format", "jsonl"]])

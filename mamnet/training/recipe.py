@@ -3,32 +3,36 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
+from runtime.command import SEVERAL_VALUES
 from runtime.errors import UsageError
 from runtime.spec import check_size
 
 Backbone = Literal["resnet18", "resnet34", "resnet50", "resnet101"]
 
+SMALLEST_SIZE = 64
+
 
 @dataclass(frozen=True)
 class Stage:
-    """One step takes `batch` windows of `frames` frames, and `replay` still images beside them."""
+    """A part of a recipe. Each of its steps takes `batch` clips of `frames` frames, and `replay` still images."""
 
     frames: int
     batch: int
     epochs: float
-    share: float  # Its part of the time that --minutes gives.
+    share: float  # The fraction of --minutes that this stage gets.
     replay: int = 0
-    scale: float = 1.0  # It trains at this fraction of --size.
-    stride: int = 1  # At 4 or 8 the decoder stops at that stride, under a cheap stand-in for the heads.
+    scale: float = 1.0  # The stage trains at this fraction of --size.
+    stride: int = 1  # With 4 or 8, the decoder stops at that stride, and small temporary layers replace the heads.
 
 
 @dataclass(frozen=True)
 class Recipe:
     stages: tuple[Stage, ...]
     lr: float
-    quick: bool = False  # Muon, one linear decay over all stages, and zoom, rotation and colour changes.
+    # Use the Muon optimiser, one linear decay over all stages, and augmentation by zoom, rotation and colour.
+    quick: bool = False
     backbone_rate: float = 0.1  # The backbone learns at this fraction of `lr`.
 
 
@@ -36,8 +40,8 @@ RECIPES = {
     "paper": Recipe(
         (Stage(frames=1, batch=18, epochs=16, share=0.5), Stage(frames=4, batch=4, epochs=12, share=0.5)), 1e-4
     ),
-    # For a frozen backbone and little compute. What is salient is learnt cheaply at low resolution, edges last.
-    # Three frames are enough to show both edges of a clip and its middle.
+    # This is for a frozen backbone and little compute. The network first learns what is salient, which is cheap at a
+    # low resolution, and then the edges. Three frames are enough to train a clip's first, middle and last position.
     "quick": Recipe(
         (
             Stage(frames=1, batch=16, epochs=3, share=0.30, scale=2 / 3, stride=8),
@@ -51,19 +55,43 @@ RECIPES = {
     ),
 }
 
-# Its batch counts key frames, and its epochs are passes over the cached views.
+# Here `batch` counts key frames, and an epoch is one pass over the crops whose features are cached.
 LITE_RECIPE = Recipe((Stage(frames=2, batch=12, epochs=6, share=1),), 2e-3, quick=True, backbone_rate=0.1)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `mam-train`. None means the recipe's own value."""
+    """The options of `mam-train` and `train`.
+
+    Args:
+        out: The folder for best.pth, the state to resume from, and TensorBoard's log.
+        images: Data sets of labelled still images.
+        videos: Data sets of labelled videos. With --teacher, any footage.
+        recipe: The training recipe of the paper's network. `quick` suits a frozen backbone on a CPU.
+        backbone: The ResNet of a new paper's network. By default resnet101.
+        backbone_file: A local copy of the ResNet, or of lite's DINOv2, in place of the download.
+        ckpt: Fine-tune this checkpoint, or the shipped weights `lite` or `starter`.
+        freeze_backbone: Do not train the encoders.
+        stage: Run only stage 1 (still images) or stage 2 (clips).
+        size: The network's input size in pixels, a multiple of 32.
+        epochs: The epochs of each stage. By default 16 and then 12, or 6 for lite.
+        batch: Images or clips in a batch, on each GPU. By default 18 and then 4, or 12 for lite.
+        lr: The learning rate outside the encoders. By default the recipe's.
+        minutes: Fit the whole run into this many minutes.
+        holdout: The fraction of the videos that is held out for validation, which chooses best.pth.
+        seed: The random seed.
+        network: The network to train. By default that of --ckpt, or else lite with --teacher, or else paper.
+        teacher: A checkpoint, `lite` or `starter`, that labels --videos.
+        teacher_backbone_file: A local copy of a shipped teacher's encoder, in place of the download.
+        shallow_file: A local copy of a new lite network's MobileNet, in place of the download.
+        cache: The folder for cached features and labels. By default `cache` inside --out.
+    """
 
     out: Path
-    images: tuple[Path, ...] = ()
-    videos: tuple[Path, ...] = ()
-    recipe: str = "paper"
-    backbone: str | None = None
+    images: Annotated[tuple[Path, ...], SEVERAL_VALUES] = ()
+    videos: Annotated[tuple[Path, ...], SEVERAL_VALUES] = ()
+    recipe: Literal["paper", "quick"] = "paper"
+    backbone: Backbone | None = None
     backbone_file: Path | None = None
     ckpt: Path | None = None
     freeze_backbone: bool = False
@@ -75,14 +103,14 @@ class Settings:
     minutes: float | None = None
     holdout: float = 0.1
     seed: int = 0
-    network: str | None = None
+    network: Literal["paper", "lite"] | None = None
     teacher: Path | None = None
     teacher_backbone_file: Path | None = None
     shallow_file: Path | None = None
     cache: Path | None = None
 
     def __post_init__(self) -> None:
-        check_size(self.size, smallest=64)
+        check_size(self.size, smallest=SMALLEST_SIZE)
         if not self.images and not self.videos:
             raise UsageError("There is nothing to train on. Give --images, --videos or both.")
         if self.recipe not in RECIPES:
@@ -98,7 +126,8 @@ class Settings:
         if not 0 <= self.holdout < 1:
             raise UsageError(f"--holdout is {self.holdout}. Give a share from 0 to below 1.")
         for name in ("epochs", "batch", "lr", "minutes"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"--{name} is {value}. Give a finite number above zero.")
         if self.network not in (None, "paper", "lite"):
             raise UsageError(f"There is no network {self.network!r}. Choose paper or lite.")
@@ -112,10 +141,11 @@ class Settings:
             self.check_fits(self.new_network)
 
     def check_fits(self, network: str) -> None:
-        """Refuse the options that the network of this name has no use for."""
-        given = {"--backbone": self.backbone, "--stage": self.stage, "--recipe": self.recipe != "paper"}
-        if network == "lite" and (unfit := [option for option, value in given.items() if value]):
-            raise UsageError(f"{unfit[0]} is for the paper's network. Leave it out for lite.")
+        """Refuse the options that do not apply to the network of this name."""
+        paper_options = {"--backbone": self.backbone, "--stage": self.stage, "--recipe": self.recipe != "paper"}
+        for option, is_given in paper_options.items():
+            if is_given and network == "lite":
+                raise UsageError(f"{option} is for the paper's network. Leave it out for lite.")
 
     @property
     def new_network(self) -> str:
@@ -124,7 +154,7 @@ class Settings:
 
     @property
     def fine_tunes(self) -> bool:
-        """Whether there are earlier weights, of the network or of its teacher, to set the result against."""
+        """Whether the run starts from a checkpoint or a teacher, so that its scores before and after are compared."""
         return bool(self.ckpt or self.teacher)
 
     @property
@@ -137,7 +167,7 @@ class Settings:
         if self.stage == 2:
             stages = [stage for stage in stages if stage.frames > 1]
         elif self.stage == 1 or not self.videos:
-            # A quick recipe's later stages also train the finest layers, so they stay, on stills.
+            # Only the quick recipe's later stages train the finest layers, so keep them and give them still images.
             stages = [
                 replace(stage, frames=1, batch=stage.batch * stage.frames + stage.replay, replay=0)
                 for stage in stages
@@ -146,7 +176,7 @@ class Settings:
         return self.override(stages)
 
     def override(self, stages: list[Stage]) -> list[Stage]:
-        """`stages` with these settings' epochs and batch, and with shares of the time that add up to one."""
+        """Apply --epochs and --batch to `stages`, and scale their shares of the time to add up to one."""
         total = sum(stage.share for stage in stages)
         return [
             replace(
@@ -156,4 +186,5 @@ class Settings:
         ]
 
     def size_of(self, stage: Stage) -> int:
-        return max(64, 32 * round(self.size * stage.scale / 32))
+        """The input size at which this stage trains, rounded to a multiple of 32."""
+        return max(SMALLEST_SIZE, 32 * round(self.size * stage.scale / 32))

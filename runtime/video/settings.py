@@ -12,29 +12,43 @@ Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes"
 Format = Literal["mp4", "webm", "mov", "png", "jsonl"]
 
 MODES, FORMATS = get_args(Mode), get_args(Format)
-MAP_MODES = ("mask", "motion")
+MAP_MODES = ("mask", "motion")  # Their output is the grey map itself.
 
 DEFAULT_ASPECT = "9:16"
 WIDEST_ASPECT = 20
 WEAKEST_BLUR, STRONGEST_BLUR = 0.1, 10
+LOWEST_FPS, HIGHEST_FPS = 0.01, 1000
 
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The options of `mam-run` that shape an output. Without a `format`, the output's suffix or the mode decides."""
+    """What to make of each input. These are also options of `mam-run`.
+
+    Args:
+        mode: What the output shows. By default overlay, but `mam-run` chooses boxes for jsonl and for `-o -`.
+        format: The output's file format. By default the output's suffix decides, or else the mode.
+        background: For the mode replace: an image, a video, or a colour such as white or #00b140. By default green.
+        fps: Read a folder of images as a video at this frame rate. By default, folders of frames have 25.
+        hardware: Use the GPU's video codecs when the engine is on a GPU.
+        raw: Use the network's own map, without refinement. The modes boxes and motion always do.
+        blur: For the mode blur: the strength, from 0.1 to 10. By default 1.
+        aspect: For the mode crop: the output's shape, as WIDTH:HEIGHT. By default 9:16.
+        start: Begin this many seconds into each input.
+        duration: Process no more than this many seconds of each input.
+    """
 
     mode: Mode = "overlay"
     format: Format | None = None
-    background: str | None = None  # For `replace`: an image or video file, or a colour such as white or #00b140.
-    fps: float | None = None  # Of a folder of frames.
-    hardware: bool = True  # Use the GPU's codecs when the engine is on one.
-    raw: bool = False  # Use the network's own map, without refinement. Boxes and motion always do.
-    blur: float | None = None  # For `blur`: the strength. None means 1.
-    aspect: str | None = None  # For `crop`: width to height as a player shows them. None means 9:16.
-    start: float | None = None  # Seconds into the input. None means its beginning.
-    duration: float | None = None  # Seconds from `start`. None means all that is left.
+    background: str | None = None
+    fps: float | None = None
+    hardware: bool = True
+    raw: bool = False
+    blur: float | None = None
+    aspect: str | None = None
+    start: float | None = None
+    duration: float | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -48,8 +62,8 @@ class Settings:
         for option, mode in {"background": "replace", "blur": "blur", "aspect": "crop"}.items():
             if getattr(self, option) is not None and self.mode != mode:
                 raise UsageError(f"--{option} is for --mode {mode}. Add that, or leave it out.")
-        if self.fps is not None and not 0.01 <= self.fps <= 1000:
-            raise UsageError(f"--fps is {self.fps}. Give 0.01 to 1000.")
+        if self.fps is not None and not LOWEST_FPS <= self.fps <= HIGHEST_FPS:
+            raise UsageError(f"--fps is {self.fps}. Give {LOWEST_FPS} to {HIGHEST_FPS}.")
         if self.blur is not None and not WEAKEST_BLUR <= self.blur <= STRONGEST_BLUR:
             raise UsageError(f"--blur is {self.blur}. Give a strength from {WEAKEST_BLUR} to {STRONGEST_BLUR}.")
         if self.aspect is not None:
@@ -69,13 +83,18 @@ class Settings:
         return parse_aspect(self.aspect or DEFAULT_ASPECT)
 
     def format_for(self, is_image: bool) -> Format:
-        if self.format or self.mode == "boxes":
-            return self.format or "jsonl"
-        return "png" if is_image else "webm" if self.mode == "cutout" else "mp4"
+        """The format of the output for an input that is a still image, or a video."""
+        if self.format:
+            return self.format
+        if self.mode == "boxes":
+            return "jsonl"
+        if is_image:
+            return "png"
+        return "webm" if self.mode == "cutout" else "mp4"
 
 
 def mode_for(format: str | None) -> Mode:
-    """The mode when none is given: the only one that fits this format or suffix, or else the default."""
+    """The default mode for an output of this format or suffix."""
     return "boxes" if format == "jsonl" else "overlay"
 
 
