@@ -10,7 +10,9 @@ GPU_EXTRAS ?= gpu,export,dev tensorrt
 # JetPack 6's, the last of 10, and one of 11.
 TENSORRT_VERSIONS := 10.3.0 10.16.1.11 11.4.0.106
 
-.PHONY: demo test lint gpu bindings
+PACKAGES := runtime mamnet calibration export benchmarks
+
+.PHONY: demo test lint dependencies gpu bindings
 
 demo: .venv/installed
 	mkdir -p demo
@@ -24,10 +26,21 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal
 
-lint: .venv/installed
+lint: .venv/installed dependencies
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Check that every import is declared and every declared package is used: first for what we ship, then with the tests.
+# deptry reads neither setup.cfg nor calls of require("module"), so both are first rewritten in forms that it does read.
+dependencies: .venv/installed
+	mkdir -p build/deptry
+	sed -n '/^install_requires/,/^$$/p; /^\[options.extras_require/,/^dev =/p' setup.cfg | grep '^ \+[a-z]' >build/deptry/requirements.txt
+	sed -n '/^dev =/,/^$$/p' setup.cfg | grep '^ \+[a-z]' >build/deptry/dev.txt
+	grep -rhoE --include='*.py' '\brequire\("\w+' $(PACKAGES) | sed 's/require("/import /' >build/deptry/required.py
+	$(BIN)/deptry $(PACKAGES) build/deptry
+	$(BIN)/deptry $(PACKAGES) build/deptry examples tests tools --requirements-files build/deptry/requirements.txt,build/deptry/dev.txt
 
 # It has an environment of its own, since ONNX Runtime's builds for CPUs and GPUs overwrite each other.
 gpu:

@@ -1,5 +1,6 @@
 """The toolkit as users meet it: installed, through the README's commands, and in the examples."""
 
+import graphlib
 import json
 import re
 import shlex
@@ -11,19 +12,23 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distributions
 
 import cv2
+import grimp
 import numpy as np
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
 from scipy.special import expit, logit
 
 from export import parity
 from mamnet import checkpoint, pretrained
 from runtime import Engine, InputError
 
-from .helpers import BIN, ROOT, SHARED, ball, needs_shared, python, seeded_state
+from .helpers import BIN, COMMANDS, ROOT, SHARED, ball, needs_shared, python, seeded_state
 from .videos import balls, read_video, write_video
 
 PACKAGES = ["runtime", "mamnet", "calibration", "export", "benchmarks"]
+TORCH_MODULES = ["torch", "torchvision", "timm", "safetensors", "huggingface_hub", "tensorboard"]
+ONNX_MODULES = ["onnx", "onnx_ir", "onnxscript", "onnxruntime", "openvino", "polygraphy"]
 LICENCES = ["LICENSE", "LICENSE-APACHE", "LICENSE-WEIGHTS"]
 
 
@@ -118,7 +123,7 @@ def test_offline_the_error_says_how_to_supply_the_backbone(tmp_path, monkeypatch
     assert re.search(r"Fetch https://huggingface.co/\S+ elsewhere, and give it as --backbone-file.\n$", result.stderr)
 
 
-def test_the_wheel_holds_every_module_and_the_licences_and_runs_outside_the_checkout(toy, tmp_path):
+def test_the_wheel_contains_every_module_and_the_licences_and_runs_outside_the_checkout(toy, tmp_path):
     source = tmp_path / "source"
     for package in PACKAGES:
         shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))
@@ -145,20 +150,53 @@ def test_the_wheel_holds_every_module_and_the_licences_and_runs_outside_the_chec
     assert len(read_video(tmp_path / "b.mp4")) == 9, result.stderr
 
 
-def test_each_package_imports_only_those_above_it():
-    for index, package in enumerate(PACKAGES):
-        forbidden = PACKAGES[index + 1 :] + ["runtime"] * (index == 0)
-        for path in (ROOT / package).rglob("*.py"):
-            imported = re.findall(r"^\s*(?:from|import) (\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert not set(imported) & set(forbidden), path
+def test_no_module_imports_one_that_leads_back_to_it():
+    """import-linter compares only siblings, so it misses a cycle through a package's __init__.py."""
+    graph = grimp.build_graph(*PACKAGES, exclude_type_checking_imports=True, cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "runtime.engine" in graphlib.TopologicalSorter(imports).static_order()  # A cycle raises CycleError.
+
+
+def test_the_runtime_imports_itself_only_by_relative_names_so_that_an_app_can_vendor_it():
+    for path in (ROOT / "runtime").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) runtime\b", path.read_text(encoding="utf-8"), re.MULTILINE), path
+
+
+def test_the_base_install_needs_no_extra():
+    code = """
+import importlib, pkgutil, runtime.cli, runtime.video
+for module in pkgutil.walk_packages(runtime.video.__path__, "runtime.video."):
+    importlib.import_module(module.name)"""
+    result = python(code, without=[*TORCH_MODULES, *ONNX_MODULES, "psutil", "py_sod_metrics", "ray", "cuda"])
+    assert result.returncode == 0, result.stderr
+
+
+def test_scoring_finished_maps_needs_only_the_eval_extra(data_set, tmp_path):
+    for labels in data_set.glob("*/GT_object_level"):
+        shutil.copytree(labels, tmp_path / labels.parent.name)
+    # SciPy fails if `without` blocks torch, so look at what was loaded instead.
+    code = "from benchmarks.cli import eval_main; eval_main(); print(*sys.modules)"
+    result = python(code, "--pred", tmp_path, "--data", data_set)
+    assert (result.returncode, "MAE" in result.stdout) == (0, True), result.stderr
+    assert not {*TORCH_MODULES, *ONNX_MODULES, "ray"} & set(result.stdout.splitlines()[-1].split())
+
+
+def test_the_requirements_admit_the_last_releases_for_python_3_10():
+    last = {
+        "av": "17.1.0",
+        "cyclopts": "4.25.3",
+        "onnxruntime": "1.23.2",
+        "openvino": "2026.4.1",
+        "pillow-heif": "1.8.1",
+    }
+    for name, version in last.items():
+        bounds = re.findall(rf"^ +{name}([<>=][^;\n]*)", (ROOT / "setup.cfg").read_text(), re.MULTILINE)
+        assert bounds and version in SpecifierSet(",".join(bounds)), name
 
 
 def test_help_loads_no_heavy_library():
-    code = """
-from importlib.metadata import distribution
-for script in distribution("mam-vsod").entry_points:
-    assert script.load()(["--help"], standalone_mode=False) == 0"""
-    result = python(code, without=["torch", "cv2", "av", "onnx", "onnxruntime", "cuda"])
+    code = "from pkgutil import resolve_name\nfor entry_point in sys.argv[1:]: resolve_name(entry_point)(['--help'])"
+    result = python(code, *COMMANDS.values(), without=["torch", "cv2", "av", "onnx", "onnxruntime", "cuda"])
     assert result.stdout.count("Usage:") == 6, result.stderr
 
 
