@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from runtime import Engine, InputError
+from runtime.video.frame import Frame, planes
 from runtime.video.job import process
-from runtime.video.picture import Picture, planes
 from runtime.video.reading.decoding import VideoDecoder
 from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
 
-from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_video, serving, sound, synthetic, write_video
+from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_audio, read_video, serving, synthetic, write_video
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +22,10 @@ def engine(toy):
 def frames_of(path, start=None, duration=None):
     with Source(str(path)) as source:
         source.limit_to(start, duration)
-        pictures = [item for item in source.read(with_sound=True) if isinstance(item, Picture)]
-        origin = source.header(pictures[0], with_sound=False).origin
+        frames = [item for item in source.read(with_audio=True) if isinstance(item, Frame)]
+        origin = source.header(frames[0], with_audio=False).origin
     assert not source.damaged_frames()
-    return [(picture.seconds, planes(picture.frame)[0].tobytes()) for picture in pictures], float(origin)
+    return [(frame.seconds, planes(frame.av_frame)[0].tobytes()) for frame in frames], float(origin)
 
 
 @needs_ffmpeg
@@ -52,14 +52,14 @@ def test_the_frames_are_those_of_a_whole_run_and_few_others_are_decoded(tmp_path
 
 @needs_ffmpeg
 @pytest.mark.parametrize(("source", "output"), [("in.mp4", "out.mp4"), ("in.mkv", "out.webm")])
-def test_the_sound_is_cut_to_match(engine, tmp_path, caplog, source, output):
-    """It is loud from 5.5 to 6 s. The first frame from 4.95 s on is that at 5."""
+def test_the_audio_is_cut_to_match(engine, tmp_path, caplog, source, output):
+    """The audio is loud from 5.5 to 6 s. The first frame from 4.95 s on is that at 5."""
     gate = "aeval=val(0)*between(t\\,5.5\\,6)"
     path = synthetic(tmp_path / source, "-af", gate, "-g", 10, "-c:a", "flac", "-strict", -2, seconds=9)
     settings = Settings(raw=True, start=4.95, duration=2)
     assert process(path, tmp_path / output, engine, settings) == 20
     assert probe(tmp_path / output)["times"] == pytest.approx(np.arange(20) / 10, abs=0.008)
-    samples = sound(tmp_path / output)
+    samples = read_audio(tmp_path / output)
     assert len(samples) == pytest.approx(96000, abs=1024)  # An encoder fills its last packet.
     assert np.flatnonzero(np.abs(samples) > 1500)[[0, -1]] == pytest.approx([24000, 48000], abs=100)
     assert not caplog.text
@@ -72,11 +72,11 @@ def test_a_duration_ends_a_live_source(engine, tmp_path):
         settings = Settings("crop", raw=True, start=1, duration=1.5)
         assert process(f"tcp://127.0.0.1:{port}", tmp_path / "a.mp4", engine, settings) == 15
     assert len(read_video(tmp_path / "a.mp4")) == 15
-    assert len(sound(tmp_path / "a.mp4")) == pytest.approx(72000, abs=2100)
+    assert len(read_audio(tmp_path / "a.mp4")) == pytest.approx(72000, abs=2100)
 
 
 @needs_ffmpeg
-def test_a_frame_that_stays_across_the_start_opens_the_excerpt(engine, tmp_path):
+def test_a_frame_that_is_still_shown_at_the_start_is_the_first_of_the_excerpt(engine, tmp_path):
     source = write_video(tmp_path / "in.mp4", balls(5), pts=[0, 40, 5000, 5040, 9000])
     assert process(source, tmp_path / "out.mp4", engine, Settings(raw=True, start=3, duration=3)) == 3
     result = probe(tmp_path / "out.mp4")
@@ -96,7 +96,8 @@ def test_a_folder_of_frames_keeps_their_names(engine, data_set, tmp_path):
     [(1e12, None, r"Its last is at 1\.90 s\. Give an earlier --start"), (1.02, 0.05, "Give a longer --duration")],
 )
 def test_an_excerpt_without_a_frame_is_an_error(engine, tmp_path, start, duration, message):
-    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=96x64:r=10:d=2", path := tmp_path / "in.mp4")
+    path = tmp_path / "in.mp4"
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=96x64:r=10:d=2", path)
     with pytest.raises(InputError, match=message):
         process(path, tmp_path / "out.mp4", engine, Settings(start=start, duration=duration))
     assert list(tmp_path.iterdir()) == [path]

@@ -1,4 +1,4 @@
-"""A picture file is read as a viewer shows it, by the one reader that all commands share."""
+"""An image file is read as a viewer shows it, by the one reader that all commands share."""
 
 import struct
 import sys
@@ -11,15 +11,14 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageOps
 
-from mamnet.video_clips import decode_clips
 from runtime import InputError
 from runtime.images import list_images
-from runtime.video.picture import RGB, convert
+from runtime.video.frame import RGB, convert
+from runtime.video.reading import decode_clips, read_still
 from runtime.video.reading.source import Source
-from runtime.video.stills.reader import read_still
 
 from .helpers import ball, noise, python, write_image
-from .pictures import RED_IS_GREEN, SRGB, encode, tiled_heic
+from .image_files import RED_IS_GREEN, SRGB, encode, tiled_heic
 from .videos import serving
 
 FRAME, MASK = ball(width=128)
@@ -31,13 +30,14 @@ def assert_reads(path, expected, within=0.0):
     assert (pixels.shape, pixels.dtype) == (expected.shape, np.uint8)
     assert np.abs(pixels.astype(int) - expected).mean() <= within
     with Source(str(path)) as source:
-        (picture,) = source.pictures()
-    np.testing.assert_array_equal(convert(picture.frame, "rgb24", RGB).to_ndarray(), pixels)
+        (frame,) = source.frames()
+    np.testing.assert_array_equal(convert(frame.av_frame, "rgb24", RGB).to_ndarray(), pixels)
 
 
 @pytest.mark.parametrize("options", [{}, {"subsampling": 0, "progressive": True}, {"icc_profile": SRGB}])
 def test_an_ordinary_jpeg_has_the_pixels_that_opencv_gives(tmp_path, options):
-    Image.fromarray(noise(61, 83)).save(path := tmp_path / "a.jpg", **options)
+    path = tmp_path / "a.jpg"
+    Image.fromarray(noise(61, 83)).save(path, **options)
     assert_reads(path, cv2.imread(str(path))[..., ::-1])
 
 
@@ -55,7 +55,7 @@ def test_a_heic_from_a_server_is_refused_and_not_taken_for_its_first_tile():
         Source(f"http://127.0.0.1:{port}/a.heic")
 
 
-def test_a_wide_gamut_that_is_stated_without_a_profile_is_applied(tmp_path):
+def test_a_wide_gamut_that_is_declared_without_a_profile_is_applied(tmp_path):
     (tmp_path / "a.heic").write_bytes(tiled_heic(np.full_like(FRAME, (184, 55, 49)), primaries=12))
     assert_reads(tmp_path / "a.heic", np.full_like(FRAME, (200, 40, 40)), 3)
 
@@ -63,17 +63,20 @@ def test_a_wide_gamut_that_is_stated_without_a_profile_is_applied(tmp_path):
 @pytest.mark.parametrize("orientation", range(2, 9))
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif"])
 def test_every_orientation(tmp_path, suffix, orientation):
-    exif = (stored := PHOTO.copy()).getexif()
+    stored = PHOTO.copy()
+    exif = stored.getexif()
     exif[ExifTags.Base.Orientation] = orientation
     upright = np.array(ImageOps.exif_transpose(stored))
-    stored.save(path := tmp_path / f"a.{suffix}", exif=exif, **({} if suffix == "tif" else {"quality": 95}))
+    path = tmp_path / f"a.{suffix}"
+    stored.save(path, exif=exif, **({} if suffix == "tif" else {"quality": 95}))
     assert_reads(path, upright, 3)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif"])
 def test_the_colour_profile_is_applied_and_a_broken_one_ignored(tmp_path, suffix):
     for profile, shown in ((RED_IS_GREEN, FRAME[..., [1, 0, 2]]), (b"broken", FRAME)):
-        PHOTO.save(path := tmp_path / f"a.{suffix}", icc_profile=profile)
+        path = tmp_path / f"a.{suffix}"
+        PHOTO.save(path, icc_profile=profile)
         assert_reads(path, shown, 5)
 
 
@@ -103,10 +106,11 @@ def test_other_ways_to_store_colour(tmp_path, name, mode, options):
     ("suffix", "kind", "scale"),
     [("png", "u2", 257), ("pnm", "u2", 257), ("tif", "u2", 257), ("tif", "f4", 1 / 255), ("tif", "f8", 1 / 255)],
 )
-def test_deep_samples_are_scaled_and_not_clipped(tmp_path, pixels, suffix, kind, scale):
+def test_samples_of_more_than_8_bits_are_scaled_and_not_clipped(tmp_path, pixels, suffix, kind, scale):
     stored = (pixels * float(scale)).astype(kind)
     uncompressed = [cv2.IMWRITE_TIFF_COMPRESSION, 1] if suffix == "tif" else []
-    cv2.imwrite(str(path := tmp_path / f"a.{suffix}"), stored[..., ::-1] if pixels.ndim == 3 else stored, uncompressed)
+    path = tmp_path / f"a.{suffix}"
+    cv2.imwrite(str(path), stored[..., ::-1] if pixels.ndim == 3 else stored, uncompressed)
     assert_reads(path, np.broadcast_to(np.atleast_3d(pixels), FRAME.shape), 0.1)
 
 
@@ -126,7 +130,8 @@ def test_a_floating_point_tiff_with_a_predictor(tmp_path):
 
 
 def test_a_palettes_transparent_colour_shows_as_black(tmp_path):
-    (image := Image.fromarray(MASK // 255).convert("P")).putpalette([0, 0, 255, 200, 30, 30])
+    image = Image.fromarray(MASK // 255).convert("P")
+    image.putpalette([0, 0, 255, 200, 30, 30])
     image.save(tmp_path / "a.png", transparency=0)
     assert_reads(tmp_path / "a.png", (MASK[..., None] > 0) * (200, 30, 30))
 
@@ -147,25 +152,26 @@ def test_an_exr_frame_holds_linear_light(tmp_path, kind):
 @pytest.mark.parametrize("suffix", ["png", "webp", "gif", "avif"])
 def test_an_animation_keeps_its_frames_and_their_times(tmp_path, suffix):
     first, *rest = (Image.new("RGB", (32, 16), (80 * t, 0, 0)) for t in range(3))
-    first.save(path := tmp_path / f"a.{suffix}", save_all=True, append_images=rest, duration=[40, 200, 80])
+    path = tmp_path / f"a.{suffix}"
+    first.save(path, save_all=True, append_images=rest, duration=[40, 200, 80])
     with Source(str(path)) as source:
-        pictures = list(source.pictures())
-    assert [picture.seconds for picture in pictures] == pytest.approx([0, 0.04, 0.24])
-    assert float(pictures[-1].duration * pictures[-1].time_base) == pytest.approx(0.08)
-    assert [picture.for_network(8)[0, 0, 0] for picture in pictures] == pytest.approx([0, 80, 160], abs=4)
+        frames = list(source.frames())
+    assert [frame.seconds for frame in frames] == pytest.approx([0, 0.04, 0.24])
+    assert float(frames[-1].duration * frames[-1].time_base) == pytest.approx(0.08)
+    assert [frame.for_network(8)[0, 0, 0] for frame in frames] == pytest.approx([0, 80, 160], abs=4)
     (clip,) = decode_clips(path, 1, 8)  # As calibration reads it.
     assert clip[:, 0, 0, 0] == pytest.approx([0, 80, 160, 160], abs=4)
 
 
-def test_further_pages_are_mentioned(tmp_path):
+def test_a_file_with_further_pages_gives_a_warning(tmp_path):
     PHOTO.save(tmp_path / "a.tif", save_all=True, append_images=[PHOTO])
     with Source(str(tmp_path / "a.tif")) as source:
-        assert len(list(source.pictures())) == 1
-        assert "holds 2 pictures" in source.notes()[0]
+        assert len(list(source.frames())) == 1
+        assert "contains 2 images" in source.notes()[0]
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif", "bmp", "heic", "dpx"])
-def test_half_a_picture_is_refused(tmp_path, suffix):
+def test_a_truncated_image_is_refused(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     if suffix in ("heic", "dpx"):
         frame = av.VideoFrame.from_ndarray(FRAME, "rgb24")
@@ -180,7 +186,7 @@ def test_half_a_picture_is_refused(tmp_path, suffix):
 def test_a_raw_file_is_not_taken_for_its_thumbnail(tmp_path):
     PHOTO.save(tmp_path / "a.dng", "TIFF")
     with pytest.raises(InputError, match="raw file"), Source(str(tmp_path / "a.dng")) as source:
-        next(source.pictures())
+        next(source.frames())
 
 
 @pytest.mark.parametrize("options", [{}, {"lossless": True}, {"icc_profile": SRGB}])
@@ -192,9 +198,10 @@ def test_a_wide_webp_is_refused_before_pillow_opens_it(tmp_path, monkeypatch, op
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
-def test_giant_pictures_are_refused_from_their_headers_and_ordinary_ones_need_no_pyav(tmp_path):
+def test_giant_images_are_refused_from_their_headers_and_ordinary_ones_need_no_pyav(tmp_path):
     for side in (9000, 13000, 60000):
-        write_image(path := tmp_path / f"{side}.png", FRAME)
+        path = tmp_path / f"{side}.png"
+        write_image(path, FRAME)
         content = bytearray(path.read_bytes())
         struct.pack_into(">2I", content, 16, side, side)
         struct.pack_into(">I", content, 29, zlib.crc32(content[12:29]))
@@ -207,7 +214,7 @@ def test_giant_pictures_are_refused_from_their_headers_and_ordinary_ones_need_no
     code = """
 import pathlib, resource, runtime.images
 assert "PIL" not in sys.modules
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still
 read_still(pathlib.Path(sys.argv.pop()))
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**27,) * 2)

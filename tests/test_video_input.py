@@ -17,7 +17,7 @@ from .videos import balls, ffmpeg, needs_ffmpeg, write_video
 
 def seen(path):
     with Source(str(path)) as source:
-        return np.array([picture.for_network(64) for picture in source.pictures()], float)
+        return np.array([frame.for_network(64) for frame in source.frames()], float)
 
 
 def assert_shows(path, frames, within=3):
@@ -102,7 +102,8 @@ def test_a_folder_is_read_in_natural_order_without_hidden_files(tmp_path):
 
 
 def test_a_photo_is_turned_as_its_exif_says(tmp_path):
-    write_image(path := tmp_path / "100%d.jpg", np.ascontiguousarray(np.rot90(balls(1)[0])))
+    path = tmp_path / "100%d.jpg"
+    write_image(path, np.ascontiguousarray(np.rot90(balls(1)[0])))
     exif = b"Exif\0\0II*\0" + struct.pack("<IHHHIII", 8, 1, 0x112, 3, 1, 6, 0)
     path.write_bytes(b"\xff\xd8\xff\xe1" + struct.pack(">H", len(exif) + 2) + exif + path.read_bytes()[2:])
     assert_shows(path, balls(1))
@@ -147,7 +148,7 @@ def test_a_wrong_frame_count_in_the_header_is_ignored(tmp_path):
 def test_a_truncated_file_is_refused(tmp_path, name, muxer, share):
     content = write_video(tmp_path / name, list(noise(20, 64, 96)), **muxer).read_bytes()
     (tmp_path / name).write_bytes(content[: int(len(content) * share)])
-    with pytest.raises(InputError, match=r"truncated|whole|no frame"):
+    with pytest.raises(InputError, match=r"truncated|is incomplete|that it is complete|no frame"):
         seen(tmp_path / name)
 
 

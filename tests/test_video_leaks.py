@@ -53,14 +53,16 @@ def test_a_password_reaches_no_message_name_or_record(toy, tmp_path):
         urls = [f"http://127.0.0.1:{port}/{password}/a.ts?user=me@example.org&pw={password}" for port in (one, other)]
         result = invoke(main, *urls, "--engine", toy, "-o", f"{out}/")
     assert "2 done" in result.stderr
-    said = [result.stderr, snapshot(out)]
+    exposed = [result.stderr, snapshot(out)]
     with serving(b"junk", header="") as port:
-        said += list(process_all([f"http://127.0.0.1:{port}/pw={password}"], out, toy))
+        exposed += list(process_all([f"http://127.0.0.1:{port}/pw={password}"], out, toy))
     with serving(b"junk", header="") as port, pytest.raises(InputError) as caught:
         Source(f"http://127.0.0.1:{port}/pw={password}")
-    said += traceback.format_exception(caught.value)
-    said.append(fails(main, video, "--engine", toy, "-o", out / "b.mp4", "--mode", "replace", "--background", urls[0]))
-    assert password not in repr(said)
+    exposed += traceback.format_exception(caught.value)
+    exposed.append(
+        fails(main, video, "--engine", toy, "-o", out / "b.mp4", "--mode", "replace", "--background", urls[0])
+    )
+    assert password not in repr(exposed)
 
 
 @pytest.mark.parametrize("mode", ["cutout", "replace"])
@@ -82,15 +84,15 @@ def test_what_is_too_faint_to_see_leaves_no_trace(tmp_path, mode, level, is_kept
 )
 def test_a_playlist_is_followed_only_if_its_name_says_that_it_is_one(tmp_path, monkeypatch, name, sniffed, text):
     write_video(tmp_path / "s.ts", balls())
-    honest = tmp_path / ("a.m3u8" if text.startswith("#") else "a.ffconcat")
-    for path in (tmp_path / name, honest):
+    named_playlist = tmp_path / ("a.m3u8" if text.startswith("#") else "a.ffconcat")
+    for path in (tmp_path / name, named_playlist):
         path.write_text(text)
     if not sniffed:  # The first bytes only improve the message. FFmpeg itself must refuse too.
-        monkeypatch.setattr("runtime.video.reading.containers._PLAYLIST_STARTS", ())
+        monkeypatch.setattr("runtime.video.reading.containers._PLAYLIST_SIGNATURES", ())
     with pytest.raises(InputError), Source(str(tmp_path / name)) as source:
-        next(source.pictures())
-    with Source(str(honest)) as source:
-        assert len(list(source.pictures())) == 9
+        next(source.frames())
+    with Source(str(named_playlist)) as source:
+        assert len(list(source.frames())) == 9
 
 
 def test_the_web_example_refuses_past_its_limits_and_goes_on(toy):

@@ -1,4 +1,4 @@
-"""Time, sound, damage, alpha and backgrounds come out as a player has them."""
+"""Time, audio, damage, alpha and backgrounds are handled as a player handles them."""
 
 import json
 
@@ -14,7 +14,7 @@ from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
 
 from .helpers import ball, invoke, noise
-from .videos import balls, ffmpeg, needs_ffmpeg, read_pngs, sound, synthetic, write_video
+from .videos import balls, ffmpeg, needs_ffmpeg, read_audio, read_pngs, synthetic, write_video
 
 H264 = ("-c:v", "libx264", "-preset", "veryfast")
 
@@ -33,7 +33,7 @@ def times_of(path):
 
 def read(path):
     with Source(str(path)) as source:
-        return list(source.pictures()), source.damaged_frames()
+        return list(source.frames()), source.damaged_frames()
 
 
 def damage(path, number, change):
@@ -57,7 +57,7 @@ def test_time_starts_at_zero(engine, tmp_path, name, clock):
     source = synthetic(tmp_path / name, *H264, "-c:a", "aac", "-output_ts_offset", clock, seconds=1)
     process(source, tmp_path / "out.mp4", engine)
     times, length = times_of(tmp_path / "out.mp4")
-    assert times == pytest.approx(0.021 + np.arange(10) / 10, abs=0.002)  # The sound's lead-in comes first.
+    assert times == pytest.approx(0.021 + np.arange(10) / 10, abs=0.002)  # The audio's priming samples come first.
     assert length == pytest.approx(1.02, abs=0.02)
     process(source, tmp_path / "out.jsonl", engine, Settings("boxes"))
     lines = (tmp_path / "out.jsonl").read_text().splitlines()
@@ -66,16 +66,16 @@ def test_time_starts_at_zero(engine, tmp_path, name, clock):
 
 @needs_ffmpeg
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4", "mpeg2video"])
-def test_b_frames_in_avi_keep_even_steps(engine, tmp_path, codec):
+def test_b_frames_in_avi_keep_a_constant_frame_rate(engine, tmp_path, codec):
     source = synthetic(tmp_path / "a.avi", "-c:v", codec, "-bf", 2, seconds=1, tone=None)
     process(source, tmp_path / "out.mp4", engine)
     assert times_of(tmp_path / "out.mp4") == (pytest.approx(np.arange(10) / 10), pytest.approx(1))
 
 
 @needs_ffmpeg
-def test_b_frames_that_were_copied_out_of_an_avi_keep_even_steps(tmp_path):
+def test_b_frames_that_were_copied_out_of_an_avi_keep_a_constant_frame_rate(tmp_path):
     ffmpeg("-i", synthetic(tmp_path / "a.avi", *H264, tone=None), "-c", "copy", tmp_path / "a.mp4")
-    assert [picture.seconds for picture in read(tmp_path / "a.mp4")[0]] == pytest.approx(np.arange(20) / 10)
+    assert [frame.seconds for frame in read(tmp_path / "a.mp4")[0]] == pytest.approx(np.arange(20) / 10)
 
 
 @pytest.mark.parametrize("kind", ["mp4", "webm"])
@@ -89,14 +89,15 @@ def test_a_screen_recording_with_pauses_lasts_as_long(engine, tmp_path, kind, la
             packet.stream, packet.dts = stream, dts
             packet.duration = last_duration if packet.pts == pts[-1] else 40
             new.mux(packet)
-    process(tmp_path / "a.mp4", output := tmp_path / f"out.{kind}", engine)
+    output = tmp_path / f"out.{kind}"
+    process(tmp_path / "a.mp4", output, engine)
     times, length = times_of(tmp_path / "a.mp4")
     assert times_of(output) == (pytest.approx(times), pytest.approx(length, abs=0.002))
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize(
-    "forms",
+    "formats",
     [
         [("aac", 1, 48000), ("aac", 6, 32000)],
         [("mp2", 1, 48000), ("mp2", 2, 32000)],
@@ -105,16 +106,17 @@ def test_a_screen_recording_with_pauses_lasts_as_long(engine, tmp_path, kind, la
         [("aac", 1, 48000), ("ac3", 1, 48000)],
     ],
 )
-def test_joined_broadcasts_whose_sound_changes_keep_all_of_it(engine, tmp_path, caplog, forms):
+def test_joined_broadcasts_whose_audio_changes_keep_all_of_it(engine, tmp_path, caplog, formats):
     parts = [
         synthetic(tmp_path / "part.ts", *H264, "-c:a", codec, "-ac", channels, "-ar", rate).read_bytes()
-        for codec, channels, rate in forms
+        for codec, channels, rate in formats
     ]
     (tmp_path / "a.ts").write_bytes(b"".join(parts))
-    process(tmp_path / "a.ts", output := tmp_path / "out.mp4", engine)
+    output = tmp_path / "out.mp4"
+    process(tmp_path / "a.ts", output, engine)
     with av.open(str(output)) as container:
-        assert container.streams.audio[0].channels == forms[1][1]
-    samples = sound(output)
+        assert container.streams.audio[0].channels == formats[1][1]
+    samples = read_audio(output)
     assert len(samples) / 48000 == pytest.approx(times_of(output)[0][-1] + 0.1, abs=0.1)
     for start in (9600, 144000):  # The tone keeps its pitch in both parts.
         assert np.abs(np.fft.rfft(samples[start : start + 24000])).argmax() * 2 == 440
@@ -123,21 +125,21 @@ def test_joined_broadcasts_whose_sound_changes_keep_all_of_it(engine, tmp_path, 
 
 @needs_ffmpeg
 @pytest.mark.parametrize(
-    ("name", "options", "word"),
+    ("name", "options", "warning"),
     [
         ("a.ts", "-c:a aac -mpegts_flags latm", ""),
         ("a.mkv", "-c:a libmp3lame -ar 8000", ""),
         ("a.mkv", "-c:a pcm_s16le -ac 4", "mixed down from 4 channels to 2"),
     ],
 )
-def test_sound_that_cannot_be_copied_is_encoded(engine, tmp_path, caplog, name, options, word):
+def test_audio_that_cannot_be_copied_is_encoded(engine, tmp_path, caplog, name, options, warning):
     process(synthetic(tmp_path / name, *H264, *options.split(), seconds=1), tmp_path / "out.mp4", engine)
-    assert (np.abs(sound(tmp_path / "out.mp4")) > 100).sum() == pytest.approx(48000, rel=0.1)
-    assert word in caplog.text if word else not caplog.text
+    assert (np.abs(read_audio(tmp_path / "out.mp4")) > 100).sum() == pytest.approx(48000, rel=0.1)
+    assert warning in caplog.text if warning else not caplog.text
 
 
 @needs_ffmpeg
-def test_a_track_without_a_decoder_is_left_out_with_a_word(engine, tmp_path, caplog):
+def test_a_track_without_a_decoder_is_left_out_with_a_warning(engine, tmp_path, caplog):
     tracks = ["-map", 0, "-map", 1, "-map", 1, "-c:a:0", "aac", "-c:a:1", "pcm_mulaw"]
     source = synthetic(tmp_path / "a.mov", *H264, *tracks, seconds=1)
     source.write_bytes(source.read_bytes().replace(b"ulaw", b"apac"))
@@ -149,7 +151,9 @@ def test_a_track_without_a_decoder_is_left_out_with_a_word(engine, tmp_path, cap
 
 @pytest.mark.parametrize("threads", [1, 4])
 @pytest.mark.parametrize("number", [0, 4, 9, 11])
-def test_a_frame_that_cannot_be_decoded_is_stood_in_for_and_costs_no_other(tmp_path, monkeypatch, number, threads):
+def test_a_frame_that_cannot_be_decoded_is_replaced_by_its_neighbour_and_no_other_is_lost(
+    tmp_path, monkeypatch, number, threads
+):
     def with_threads(stream):
         stream.codec_context.thread_count = threads
         return stream.codec_context
@@ -157,10 +161,10 @@ def test_a_frame_that_cannot_be_decoded_is_stood_in_for_and_costs_no_other(tmp_p
     monkeypatch.setattr(decoding, "_context_for", with_threads)
     path = write_video(tmp_path / "a.mp4", balls(12), options={"g": "1", "crf": "8"})
     whole, _ = read(path)
-    pictures, damaged = read(damage(path, number, without_header))
-    assert ([picture.pts for picture in pictures], damaged) == ([picture.pts for picture in whole], 1)
+    frames, damaged = read(damage(path, number, without_header))
+    assert ([frame.pts for frame in frames], damaged) == ([frame.pts for frame in whole], 1)
     whole[number] = whole[abs(number - 1)]
-    np.testing.assert_array_equal(*([each.for_network(32) for each in some] for some in (pictures, whole)))
+    np.testing.assert_array_equal(*([each.for_network(32) for each in some] for some in (frames, whole)))
 
 
 @pytest.mark.parametrize(("codec", "pix_fmt"), [("mpeg4", "yuv420p"), ("mjpeg", "yuvj420p")])
@@ -190,7 +194,7 @@ def test_what_a_webms_alpha_hides_is_black(tmp_path, codec):
     frame[:, 32:, 3] = 0
     master = write_video(tmp_path / "a.mkv", [frame] * 2, "ffv1", "bgra")
     ffmpeg("-i", master, "-c:v", codec, "-pix_fmt", "yuva420p", "-auto-alt-ref", 0, tmp_path / "a.webm")
-    shown = np.array([picture.for_network(64) for picture in read(tmp_path / "a.webm")[0]], int)
+    shown = np.array([frame.for_network(64) for frame in read(tmp_path / "a.webm")[0]], int)
     assert len(shown) == 2
     assert np.abs(shown[:, :, :30] - (30, 200, 30)).max() < 6
     assert shown[:, :, 34:].max() < 3

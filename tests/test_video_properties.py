@@ -20,8 +20,8 @@ from runtime.video.batches.ledger import Record
 from runtime.video.batches.naming import Task, name_outputs, short_hash
 from runtime.video.reading.locations import display_name, stem_of
 from runtime.video.reading.source import Source
-from runtime.video.reading.timeline import Timed, Timeline, next_pts
-from runtime.video.reading.truncation import has_broken_blocks, stated_size
+from runtime.video.reading.timeline import TimedPacket, Timeline, next_pts
+from runtime.video.reading.validation import declared_size, has_broken_blocks
 from runtime.video.settings import Settings
 from runtime.video.writing.webm_aspect import PLACEHOLDER, set_pixel_aspect
 
@@ -64,29 +64,30 @@ def test_no_part_of_a_password_is_shown(pattern, password):
     assert not {"Z", "7"} & set(display_name(url) + stem_of(url))
 
 
-def repaired(packets, may_leap=True):
-    return [(packet, packet.time + shift) for packet, shift in Timeline(may_leap).repair(timed(packets))]
+def repaired(packets, may_jump_ahead=True):
+    return [(packet, packet.time + shift) for packet, shift in Timeline(may_jump_ahead).repair(wrapped(packets))]
 
 
-def timed(packets):
-    return (Timed(packet, packet.track, packet.time, packet.end, packet.is_key_frame) for packet in packets)
+def wrapped(packets):
+    """Make each packet its own payload, so that it comes back with its original times."""
+    return (TimedPacket(packet, packet.track, packet.time, packet.end, packet.is_key_frame) for packet in packets)
 
 
 def recording(part, start, seconds, audio_lead):
     """Video on track 0 and audio on track 1, in the order of a file that stores audio `audio_lead` seconds early."""
-    video = [Timed(part, 0, start + t / 10, start + (t + 1) / 10, t % 10 == 0) for t in range(10 * seconds)]
-    audio = [Timed(part, 1, start + t / 16, start + (t + 1) / 16) for t in range(16 * seconds)]
+    video = [TimedPacket(part, 0, start + t / 10, start + (t + 1) / 10, t % 10 == 0) for t in range(10 * seconds)]
+    audio = [TimedPacket(part, 1, start + t / 16, start + (t + 1) / 16) for t in range(16 * seconds)]
     return sorted(video + audio, key=lambda packet: packet.time - audio_lead * packet.track)
 
 
 @seeded
 @given(st.lists(st.tuples(st.sampled_from([0, 1, 500, 90000]), st.integers(3, 5), st.floats(-0.5, 0.5)), max_size=4))
-def test_joined_recordings_follow_each_other_with_their_sound_in_sync(parts):
+def test_joined_recordings_follow_each_other_with_their_audio_in_sync(parts):
     result = repaired(packet for part, details in enumerate(parts) for packet in recording(part, *details))
     for part in range(len(parts)):
-        assert len({round(time - packet.time, 6) for packet, time in result if packet.item == part}) == 1
+        assert len({round(time - timed.time, 6) for timed, time in result if timed.packet == part}) == 1
     for track, rate in ((0, 10), (1, 16)):
-        times = [time for packet, time in result if packet.track == track]
+        times = [time for timed, time in result if timed.track == track]
         assert len(times) == rate * sum(seconds for _, seconds, _ in parts)
         assert all(0 < later - earlier < 0.2 for earlier, later in pairwise(times))
 
@@ -96,10 +97,10 @@ def test_joined_recordings_follow_each_other_with_their_sound_in_sync(parts):
 def test_one_wrong_timestamp_moves_no_other(index, error):
     packets = recording("right", 7, 3, 0)
     right = packets[index]
-    packets[index] = Timed("wrong", right.track, right.time + error, right.end + error)
+    packets[index] = TimedPacket("wrong", right.track, right.time + error, right.end + error)
     assert all(
-        time == pytest.approx(packet.time if packet.item == "right" else right.time)
-        for packet, time in repaired(packets)
+        time == pytest.approx(timed.time if timed.packet == "right" else right.time)
+        for timed, time in repaired(packets)
     )
 
 
@@ -107,17 +108,21 @@ def test_one_wrong_timestamp_moves_no_other(index, error):
 @given(st.lists(st.floats(0.001, 1000)))
 def test_a_files_pauses_are_kept(steps):
     times = [sum(steps[:count]) for count in range(len(steps))]
-    assert [time for _, time in repaired((Timed("", 0, t, t + 0.04, True) for t in times), may_leap=False)] == times
+    assert [
+        time for _, time in repaired((TimedPacket("", 0, t, t + 0.04, True) for t in times), may_jump_ahead=False)
+    ] == times
 
 
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 1), st.none() | st.integers(-50, 50) | st.integers(-(2**40), 2**40))))
-def test_any_timestamps_lose_no_packet_and_give_frames_in_order(stamps):
-    packets = [Timed(number, track, time, (time or 0) + 1) for number, (track, time) in enumerate(stamps)]
+def test_any_timestamps_lose_no_packet_and_give_frames_in_order(timestamps):
+    packets = [TimedPacket(number, track, time, (time or 0) + 1) for number, (track, time) in enumerate(timestamps)]
     order = [number for number, _ in Timeline(True).repair(packets)]
-    assert sorted(order, key=lambda number: stamps[number][0]) == sorted(range(len(stamps)), key=lambda n: stamps[n][0])
+    assert sorted(order, key=lambda number: timestamps[number][0]) == sorted(
+        range(len(timestamps)), key=lambda n: timestamps[n][0]
+    )
     last = None
-    for _, time in stamps:
+    for _, time in timestamps:
         pts = next_pts(time, last, 4)
         assert last is None or pts > last[0]
         assert pts == time or time is None or time <= last[0]
@@ -199,10 +204,10 @@ def test_a_mangled_file_gives_only_our_errors(tmp_path, suffix):
     def read(content):
         path.write_bytes(content)
         with path.open("rb") as file:
-            assert stated_size(file) >= 0
+            assert declared_size(file) >= 0
             has_broken_blocks(file)
         with suppress(MamError), Source(str(path)) as source:
-            assert list(source.pictures())
+            assert list(source.frames())
 
     read()
 

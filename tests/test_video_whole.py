@@ -1,4 +1,4 @@
-"""An input that is shorter than it states, or that changes while it is read, is refused."""
+"""An input that is shorter than it declares, or that changes while it is read, is refused."""
 
 import os
 import shutil
@@ -12,10 +12,12 @@ from runtime.video.reading.source import Source
 from .helpers import ball, write_image
 from .videos import balls, ffmpeg, needs_ffmpeg, serving, synthetic, write_video
 
+INCOMPLETE = "truncated|is incomplete|that it is complete"
+
 
 def count(path):
     with Source(str(path)) as source:
-        return sum(1 for _ in source.pictures())
+        return sum(1 for _ in source.frames())
 
 
 @needs_ffmpeg
@@ -35,48 +37,50 @@ def count(path):
         "a.apng -an",
     ],
 )
-def test_a_cut_between_frames_or_a_tail_of_zeros_is_noticed(tmp_path, command):
+def test_a_file_that_is_truncated_between_frames_or_ends_in_zeros_is_refused(tmp_path, command):
     name, *options = command.split()
-    content = (path := synthetic(tmp_path / name, *options)).read_bytes()
+    path = synthetic(tmp_path / name, *options)
+    content = path.read_bytes()
     assert count(path) == 20
     with av.open(str(path)) as container:
         cut = sorted(packet.pos for packet in container.demux(video=0) if packet.size)[13]
     for damaged in (content[:cut], content[:cut].ljust(len(content), b"\0")):
         path.write_bytes(damaged)
-        with pytest.raises(InputError, match=r"truncated|whole"):
+        with pytest.raises(InputError, match=INCOMPLETE):
             count(path)
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["a.mkv", "a.flv", "a.gif"])
-def test_a_hole_is_noticed(tmp_path, name):
-    content = bytearray((path := synthetic(tmp_path / name, tone=None)).read_bytes())
+def test_a_file_with_zeros_in_the_middle_is_refused(tmp_path, name):
+    path = synthetic(tmp_path / name, tone=None)
+    content = bytearray(path.read_bytes())
     assert count(path) == 20
     with av.open(str(path)) as container:
         starts = sorted(packet.pos for packet in container.demux() if packet.size)
     start, end = starts[8] - 3 * (name == "a.mkv"), starts[12]
     content[start:end] = bytes(end - start)
     path.write_bytes(content)
-    with pytest.raises(InputError, match=r"truncated|whole"):
+    with pytest.raises(InputError, match=INCOMPLETE):
         count(path)
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.flv", "a.avi", "a.wmv", "a.m3u8"])
-def test_pauses_a_late_start_and_longer_sound_are_no_fault(tmp_path, name):
+def test_pauses_a_late_start_and_longer_audio_are_not_errors(tmp_path, name):
     pause = ["-vf", r"trim=end=2,setpts=PTS+gte(N\,7)*1.5/TB", "-fps_mode", "vfr", "-output_ts_offset", 3]
     assert count(synthetic(tmp_path / name, *pause, "-ar", 44100, seconds=5)) == 20
 
 
 @needs_ffmpeg
-def test_frames_that_an_edit_hides_are_not_missing(tmp_path):
+def test_frames_that_an_edit_list_hides_are_not_missing(tmp_path):
     ffmpeg("-ss", 1.25, "-i", synthetic(tmp_path / "a.mp4", "-g", 10), "-c", "copy", tmp_path / "b.mp4")
     assert count(tmp_path / "b.mp4") == 7
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize("part", ["a1.m4s", "a2.m4s"])
-def test_a_playlist_with_a_part_missing_is_refused(tmp_path, part):
+def test_a_playlist_with_a_missing_segment_is_refused(tmp_path, part):
     path = synthetic(tmp_path / "a.m3u8", "-g", 20, "-hls_segment_type", "fmp4", "-hls_list_size", 0, seconds=6)
     assert count(path) == 60
     (tmp_path / part).unlink()
@@ -85,7 +89,7 @@ def test_a_playlist_with_a_part_missing_is_refused(tmp_path, part):
 
 
 @needs_ffmpeg
-def test_a_broadcast_that_goes_on_with_another_programme_is_not_taken_for_ended(tmp_path):
+def test_a_broadcast_that_continues_with_another_programme_is_refused(tmp_path):
     first = synthetic(tmp_path / "a.ts", seconds=12).read_bytes()
     other = ["-mpegts_service_id", 5, "-mpegts_start_pid", 768, "-mpegts_pmt_start_pid", 4352]
     (tmp_path / "a.ts").write_bytes(first + synthetic(tmp_path / "b.ts", *other, seconds=4).read_bytes())
@@ -106,7 +110,7 @@ def test_a_download_that_ends_early_is_refused(tmp_path):
     content = synthetic(tmp_path / "a.mp4", "-movflags", "faststart").read_bytes()
     with av.open(str(tmp_path / "a.mp4")) as container:
         cut = sorted(packet.pos for packet in container.demux(video=0) if packet.size)[13]
-    with serving(content[:cut], header="") as port, pytest.raises(InputError, match=r"truncated|whole"):
+    with serving(content[:cut], header="") as port, pytest.raises(InputError, match=INCOMPLETE):
         count(f"http://127.0.0.1:{port}/a.mp4")
 
 
@@ -117,7 +121,8 @@ def test_an_input_that_changes_while_it_is_read_is_refused(tmp_path, change):
         write_image(folder / f"{t}.png", ball(t)[0])
     os.utime(video, (1, 1))
     with Source(str(folder if "frame" in change else video)) as source:
-        next(pictures := source.pictures())
+        frames = source.frames()
+        next(frames)
         {
             "emptied": lambda: video.write_bytes(b""),
             "grown": lambda: video.write_bytes(video.read_bytes() * 2),
@@ -127,10 +132,10 @@ def test_an_input_that_changes_while_it_is_read_is_refused(tmp_path, change):
             "frame rewritten": lambda: write_image(folder / "0.png", ball(seed=1)[0]),
         }[change]()
         with pytest.raises(InputError, match="changed while it was read"):
-            list(pictures)
+            list(frames)
 
 
 def test_reading_starts_at_the_time_asked_for_however_far_the_key_frame_is(tmp_path):
     path = write_video(tmp_path / "a.mp4", balls(50), options={"g": "999", "sc_threshold": "0"})
     with Source(str(path)) as source:
-        assert [round(picture.seconds, 2) for picture in source.pictures(start=1.85)] == [1.88, 1.92, 1.96]
+        assert [round(frame.seconds, 2) for frame in source.frames(start=1.85)] == [1.88, 1.92, 1.96]

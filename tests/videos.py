@@ -43,7 +43,7 @@ def write_video(
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = pix_fmt
         stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
-        sound = container.add_stream(audio, 48000, layout="mono") if audio else None
+        audio_stream = container.add_stream(audio, 48000, layout="mono") if audio else None
         if setup:
             setup(stream)
         for index, image in enumerate(frames):
@@ -51,11 +51,11 @@ def write_video(
             frame.pts, frame.time_base = pts[index] if pts else 40 * index, Fraction(1, 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-        if sound:
+        if audio_stream:
             tone = (8000 * np.sin(np.arange(1920 * len(frames)) / 20)).astype(np.int16)
             frame = av.AudioFrame.from_ndarray(tone[None], "s16", "mono")
             frame.sample_rate, frame.pts = 48000, 0
-            container.mux(sound.encode(frame) + sound.encode())
+            container.mux(audio_stream.encode(frame) + audio_stream.encode())
     return path
 
 
@@ -88,12 +88,12 @@ def probe(path):
     return streams | {"format": result["format"], "times": [float(f["best_effort_timestamp_time"]) for f in frames]}
 
 
-def sound(path):
+def read_audio(path):
     return np.frombuffer(ffmpeg("-i", path, "-vn", "-ac", 1, "-ar", 48000, "-f", "s16le", "-"), np.int16)
 
 
 def synthetic(path, *options, seconds=2, tone="r=48000"):
-    """A test picture at 10 frames a second, with a tone unless `tone` is None. `options` are FFmpeg's."""
+    """A test pattern at 10 frames a second, with a tone unless `tone` is None. `options` are FFmpeg's."""
     sine = ["-f", "lavfi", "-i", f"sine=d={seconds}:{tone}"] if tone else []
     ffmpeg(
         "-f", "lavfi", "-i", f"testsrc2=s=96x64:r=10:d={seconds}", *sine, "-pix_fmt", "yuv420p", *options, "-y", path

@@ -1,1 +1,1 @@
-"""Videos in, and masks, overlays and cut-outs out: `job.process` for one input, `batch.process_all` for many."""
+"""The code behind `mam-run`. `job.process` converts one input, and `batch.process_all` converts many."""

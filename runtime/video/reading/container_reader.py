@@ -1,161 +1,275 @@
-"""From the packets of a file or stream that FFmpeg has opened to its pictures and sound."""
+"""Reading frames and audio from a file, camera or stream that FFmpeg opens.
 
+Each packet is demuxed, has its timestamps repaired (`timeline`), is decoded (`decoding`) and is filtered (`display`).
+"""
+
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import av
-from av.container import InputContainer
-from av.format import Flags
 
 from ...errors import InputError
-from ..limits import check_size
-from ..picture import Picture
-from .containers import all_packets, explaining_a_late_index, has_flag, reading, video_stream
+from ..frame import Frame
+from .audio import VARIABLE_AUDIO_CONTAINERS, Audio, AudioFormat, scan_audio_formats
+from .containers import LengthCheck, all_packets, ffmpeg_errors, is_broadcast, open_container, video_stream
 from .decoding import DecodedFrame, VideoDecoder
-from .display import Display
-from .excerpt import from_key_frame, seconds_of
-from .length import Tally
-from .sound import Sound
-from .timeline import Timed, Timeline, next_pts
+from .display import DisplayFilter
+from .excerpt import Excerpt, packet_time, skip_to_key_frame
+from .locations import display_name, has_image_suffix, is_file
+from .nvdec import Nvdec
+from .timeline import TimedPacket, Timeline, next_pts, start_time
+from .validation import check_size, has_broken_blocks
 
-_LATEST_SEEK = 1e9  # Seconds. FFmpeg counts microseconds in 64 bits.
+_INDEXED_FORMATS = ("mov", "matroska", "avi")  # In these, a seek reliably lands on a key frame before the target.
+_DOWNLOAD_SCHEME = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
+_MAX_FRAME_RATE = 1000  # When FFmpeg guesses a higher rate, it has mistaken the time base for one.
+_MAX_SEEK_SECONDS = 1e9  # A much later time would overflow FFmpeg's 64-bit count of microseconds.
+_SEEK_MARGIN_SECONDS = 0.5
+# Decoding starts this much before an excerpt, for the sake of reordered frames, the deinterlacer and the audio.
+_PRE_ROLL_SECONDS, _PRE_ROLL_FRAMES = 1, 4
 
 
 class ContainerReader:
-    """Reads a `container` once. All times are seconds on its own clock. `rate` is the usual frame rate."""
+    """Reads an input once. `source.Header` describes the public attributes. Times are the input's own, in seconds."""
 
-    def __init__(self, container: InputContainer, name: str, rate: Fraction, live: bool) -> None:
-        self._container, self._name, self._rate, self._live = container, name, rate, live
-        self._stream = video_stream(container, name)
-        self._time_base = Fraction(self._stream.time_base or 1 / rate)  # The seconds in a tick.
-        self._tick = max(round(1 / (rate * self._time_base)), 1)  # The ticks in a usual frame.
+    def __init__(self, location: str, default_rate: Fraction, gpu: int | None = None) -> None:
+        self._location, self._name = location, display_name(location)
+        self._is_file = is_file(location)
+        self._nvdec = Nvdec(None if has_image_suffix(location) else gpu)
+        with ExitStack() as on_failure, self._nvdec.device:
+            container = self._container = on_failure.enter_context(open_container(location, self._nvdec.hwaccel))
+            stream = self._stream = video_stream(container, self._name)
+            on_failure.pop_all()
+
+        seconds = max(container.duration or 0, 0) / av.time_base
+        self.live = self._is_live(has_duration=seconds > 0)
+        self.audio = list(container.streams.audio)
+        guessed_rate = stream.guessed_rate
+        self.rate = guessed_rate if guessed_rate and guessed_rate <= _MAX_FRAME_RATE else default_rate
+        self.frames = stream.frames or (round(seconds * self.rate) if seconds else None)
+        base_rate, average_rate = stream.base_rate, stream.average_rate
+        self.has_pauses = not (base_rate and average_rate and abs(average_rate / base_rate - 1) < 0.01)
+
+        self._time_base = Fraction(stream.time_base or 1 / self.rate)
+        self._frame_duration = max(round(1 / (self.rate * self._time_base)), 1)  # In units of the time base.
         self._decoder: VideoDecoder | None = None
-        self._has_sought = False
-        self.decode_from: float | None = None  # Packets that no picture from this time on needs are not decoded.
+        self._decode_from: float | None = None
+        self._has_seeked = False
 
-    def read(self, with_sound: bool) -> Iterator[Picture | Sound]:
-        shown = self._show(self._decode(with_sound))
-        return shown if self._live else _until_the_next(shown, _stated_end(self._stream), self._tick)
+    def _is_live(self, has_duration: bool) -> bool:
+        format_name = self._container.format.name
+        if self._is_file:  # An SDP file, or a playlist without an end, is on disk but refers to a live stream.
+            return format_name in ("sdp", "hls") and not has_duration
+        # A live relay of a file may declare that file's duration. Only a download also has a size, index or playlist.
+        is_finite = (self._container.size or 0) > 0 or self._stream.frames or format_name == "hls"
+        return not (has_duration and is_finite and _DOWNLOAD_SCHEME.match(self._location))
+
+    def close(self) -> None:
+        self._container.close()
+
+    def find_origin(self, first_frame: Fraction) -> Fraction:
+        """Return the time at which the input begins, given the time of its first frame."""
+        if self.live:
+            return first_frame
+        audio_starts = [
+            stream.start_time * stream.time_base
+            for stream in self.audio
+            if stream.start_time is not None and stream.time_base and stream.codec_context
+        ]
+        return start_time(first_frame, audio_starts, is_broadcast(self._container))
+
+    def audio_formats(self, with_audio: bool) -> dict[int, set[AudioFormat]] | None:
+        if self.live:
+            return None
+        if not with_audio or self._container.format.name not in VARIABLE_AUDIO_CONTAINERS:
+            return {}
+        return scan_audio_formats(self._location) if self._is_file else None
 
     def damaged_frames(self) -> int:
-        return self._decoder.damaged if self._decoder else 0
+        return self._decoder.damaged_frames if self._decoder else 0
 
-    def seek(self, seconds: float) -> None:
-        with reading(self._name):
-            self._container.seek(int(min(seconds, _LATEST_SEEK) * av.time_base))
-        self._has_sought = True
-
-    def time_of_first_picture(self) -> Fraction:
-        """It reads on in the input, so ask a spare reader."""
-        first = next(self._decode(with_sound=False))
-        assert isinstance(first, DecodedFrame)
-        return next_pts(first.pts, None, self._tick) * self._time_base
-
-    def key_frame_before(self, seconds: float) -> float:
-        """It moves about in the input, so ask a spare reader."""
-        self.seek(seconds)
-        with reading(self._name):
-            packet = next(self._container.demux(self._stream))
-        return min(seconds_of(packet) or 0, seconds)
-
-    def _show(self, decoded: Iterator[DecodedFrame | Sound]) -> Iterator[Picture | Sound]:
-        name, stream, time_base, tick = self._name, self._stream, self._time_base, self._tick
-        display = Display(stream.codec_context.name)
-        aspect = Fraction(stream.sample_aspect_ratio or 1)
-        times: deque[tuple[int, int]] = deque()
-        last: tuple[int, int] | None = None
-
-        def pictures(frames: Iterator[av.VideoFrame]) -> Iterator[Picture]:
-            with reading(name):
-                for frame in frames:
-                    yield Picture(frame, *times.popleft(), time_base, 1 / aspect if display.transposed else aspect)
-
-        for item in decoded:
-            if isinstance(item, Sound):
-                yield item
-                continue
-            check_size(name, item.frame.width, item.frame.height)
-            times.append(last := (next_pts(item.pts, last, tick), item.duration or tick))
-            yield from pictures(display.push(item.frame))
-        yield from pictures(display.flush())
-
-    def _decode(self, with_sound: bool) -> Iterator[DecodedFrame | Sound]:
-        name, container, stream = self._name, self._container, self._stream
-        self._decoder = decoder = VideoDecoder(stream, self._tick, self._live)
-        # A recording of a broadcast starts anywhere, and a player shows it from its first key frame.
-        started, has_frames = container.format.name != "mpegts", False
-        tally = Tally(container, stream)
-        packets = self._packets(tally)
-        if self.decode_from is not None:
-            packets = from_key_frame(packets, stream.index, self.decode_from)
-        # FFmpeg reads through a pipe to an index at the end, and then cannot go back to the first frame.
-        may_need_to_go_back = self._live and stream.frames and container.format.name.startswith("mov")
-        with reading(name), explaining_a_late_index(name, lambda: bool(may_need_to_go_back and not has_frames)):
-            for packet in packets:
-                if packet.stream.index != stream.index:
-                    if with_sound and packet.size:
-                        yield Sound(packet.stream.index, packet)
-                elif started := started or packet.is_keyframe:
-                    for decoded in decoder.decode(packet):
-                        has_frames = True
-                        yield decoded
-        if not has_frames:
-            raise InputError(f"{name} holds no frame that can be decoded. Copy or download it again.")
-        # A broadcast or a DVD's stream states no length, and may be cut anywhere.
-        is_cut_off = decoder.ends_within_a_packet and not has_flag(container, Flags.ts_discont)
-        if not self._live and (is_cut_off or decoder.ends_in_zeros):
-            raise damaged(name)
-        if not self._has_sought and (shortfall := tally.shortfall()):
-            raise InputError(
-                f"{name} is not whole: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
+    def notes(self) -> list[str]:
+        notes = []
+        if count := self.damaged_frames():
+            notes.append(
+                f"{self._name} has {count} damaged frame{'s' if count > 1 else ''}, concealed as a player does."
             )
+        if reason := self._nvdec.fallback_reason:
+            notes.append(f"{self._name} was decoded in software, which may be slower, because {reason}.")
+        return notes
 
-    def _packets(self, tally: Tally) -> Iterator[av.Packet]:
-        """Video and audio, with repaired timestamps. Audio counts even where it is not kept, so all modes agree."""
+    def skip_to(self, excerpt: Excerpt) -> None:
+        """Before reading, arrange to decode little of what comes before the excerpt."""
+        if self.live:
+            return
+        # Only the first decoded frame shows for certain where an input begins. That consumes packets, so open it again.
+        with closing(ContainerReader(self._location, self.rate)) as probe:
+            first = next(probe._decode(with_audio=False))
+            assert isinstance(first, DecodedFrame)
+            first_time = (first.pts or 0) * self._time_base
+            excerpt.input_origin = self.find_origin(first_time)
+            pre_roll = max(_PRE_ROLL_SECONDS, _PRE_ROLL_FRAMES / float(self.rate))
+            self._decode_from = float(excerpt.input_origin) + float(excerpt.start) - pre_roll
+            is_indexed = self._is_file and self._container.format.name.startswith(_INDEXED_FORMATS)
+            if is_indexed and self._decode_from > first_time:
+                # Seek to before the last key frame, because `skip_to_key_frame` needs the one before it too.
+                target = probe._find_key_frame(self._decode_from) - _SEEK_MARGIN_SECONDS
+                if target > first_time:
+                    self._seek(target)
 
-        def timed() -> Iterator[Timed[av.Packet]]:
+    def seek_from_start(self, seconds: float) -> float:
+        """Seek to a key frame near `seconds` after the container's start, and return the time that was aimed for."""
+        target = seconds + (self._container.start_time or 0) / av.time_base
+        self._seek(target)
+        return target
+
+    def _seek(self, time: float) -> None:
+        with ffmpeg_errors(self._name):
+            self._container.seek(int(min(time, _MAX_SEEK_SECONDS) * av.time_base))
+        self._has_seeked = True
+
+    def _find_key_frame(self, time: float) -> float:
+        """Seek to the last key frame before `time`, and return its time."""
+        self._seek(time)
+        with ffmpeg_errors(self._name):
+            packet = next(self._container.demux(self._stream))
+        return min(packet_time(packet) or 0, time)
+
+    def read(self, with_audio: bool) -> Generator[Frame | Audio, None, None]:
+        """Yield the frames and audio packets, and then raise an InputError if the input was incomplete."""
+        items = self._filter(self._decode(with_audio))
+        yield from items if self.live else self._with_exact_durations(items)
+        if self._is_file:
+            with Path(self._location).open("rb") as file:
+                if has_broken_blocks(file):
+                    raise self._damage_error()
+
+    def _demux(self, length_check: LengthCheck) -> Iterator[av.Packet]:
+        """Yield the video and audio packets, with repaired timestamps.
+
+        Audio takes part in the repair even if the output has none, so that all output formats get the same timestamps.
+        """
+
+        def timed_packets() -> Iterator[TimedPacket[av.Packet]]:
             for packet in all_packets(self._container):
-                tally.add(packet)
-                index, is_video = packet.stream.index, packet.stream.index == self._stream.index
-                if not is_video and packet.stream.type != "audio":
-                    continue
-                if packet.dts is None or not packet.time_base:
-                    yield Timed(packet, index, None)
-                    continue
-                unit, shown = float(packet.time_base), max(packet.dts, packet.dts if packet.pts is None else packet.pts)
-                duration = (packet.duration or 0) * unit or (1 / float(self._rate) if is_video else 0)
-                is_key_frame = is_video and packet.is_keyframe
-                yield Timed(packet, index, packet.dts * unit, end=shown * unit + duration, is_key_frame=is_key_frame)
+                length_check.add(packet)
+                if packet.stream.index == self._stream.index or packet.stream.type == "audio":
+                    yield self._with_times(packet)
 
-        may_leap = self._live or has_flag(self._container, Flags.ts_discont)
-        for packet, shift in Timeline[av.Packet](may_leap).repair(timed()):
-            if shift and packet.time_base:
-                ticks = round(shift / packet.time_base)
-                packet.pts, packet.dts = (None if time is None else time + ticks for time in (packet.pts, packet.dts))
+        timeline = Timeline[av.Packet](may_jump_ahead=self.live or is_broadcast(self._container))
+        for packet, offset in timeline.repair(timed_packets()):
+            if offset and packet.time_base:
+                ticks = round(offset / packet.time_base)
+                packet.pts = None if packet.pts is None else packet.pts + ticks
+                packet.dts = None if packet.dts is None else packet.dts + ticks
             yield packet
 
+    def _with_times(self, packet: av.Packet) -> TimedPacket[av.Packet]:
+        track = packet.stream.index
+        if packet.dts is None or not packet.time_base:
+            return TimedPacket(packet, track, None)
+        is_video = track == self._stream.index
+        time_base = float(packet.time_base)
+        pts = packet.dts if packet.pts is None else max(packet.pts, packet.dts)
+        duration = (packet.duration or 0) * time_base or (1 / float(self.rate) if is_video else 0)
+        end = pts * time_base + duration
+        return TimedPacket(packet, track, packet.dts * time_base, end, is_key_frame=is_video and packet.is_keyframe)
 
-def _until_the_next(items: Iterator[Picture | Sound], end: int | None, tick: int) -> Iterator[Picture | Sound]:
-    """Make each picture last until the next, and the last until `end`. A packet's own duration may be another's."""
-    held: Picture | None = None
-    for item in items:
-        if isinstance(item, Sound):
-            yield item
-            continue
-        if held:
-            yield replace(held, duration=item.pts - held.pts)
-        held = item
-    if held:
-        yield held if end is None else replace(held, duration=end - held.pts if end > held.pts else tick)
+    def _decode(self, with_audio: bool) -> Iterator[DecodedFrame | Audio]:
+        container, stream = self._container, self._stream
+        decoder = self._decoder = VideoDecoder(stream, self._frame_duration, self.live, self._nvdec)
+        length_check = LengthCheck(container, stream)
+        packets = self._demux(length_check)
+        if self._decode_from is not None:
+            packets = skip_to_key_frame(packets, stream.index, self._decode_from)
+        # A recording of a broadcast may start anywhere, and a player shows it from its first key frame.
+        has_started = container.format.name != "mpegts"
+        with ffmpeg_errors(self._name), self._requiring_a_frame(decoder):
+            for packet in packets:
+                if packet.stream.index == stream.index:
+                    has_started = has_started or packet.is_keyframe
+                    if has_started:
+                        yield from decoder.decode(packet)
+                elif with_audio and packet.size:
+                    yield Audio(packet.stream.index, packet)
 
+        # A broadcast or a DVD's stream declares no length, so it is allowed to end anywhere.
+        is_cut_off = decoder.ends_within_a_packet and not is_broadcast(container)
+        if not self.live and (is_cut_off or decoder.ends_in_zeros):
+            raise self._damage_error()
+        shortfall = None if self._has_seeked else length_check.shortfall()
+        if shortfall:
+            raise InputError(
+                f"{self._name} is incomplete: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
+            )
 
-def _stated_end(stream: av.VideoStream) -> int | None:
-    """Only MP4 and MOV state it exactly, and only where their index is whole."""
-    is_exact = stream.container.format.name.startswith("mov") and stream.frames and stream.duration
-    return (stream.start_time or 0) + (stream.duration or 0) if is_exact else None
+    @contextmanager
+    def _requiring_a_frame(self, decoder: VideoDecoder) -> Iterator[None]:
+        """Raise an InputError that names the likely cause if the block ends without having decoded a frame."""
+        # FFmpeg reads through a pipe to find an index at the end, and then cannot go back to the first frame.
+        index_may_be_last = self.live and self._stream.frames and self._container.format.name.startswith("mov")
+        try:
+            yield
+        except av.FFmpegError:
+            if decoder.has_frames or not index_may_be_last:
+                raise
+        if decoder.has_frames:
+            return
+        if index_may_be_last:
+            raise InputError(
+                f"{self._name} is an MP4 or MOV with its index at the end, which cannot be read as a stream. "
+                "Give it as a file, or move the index with ffmpeg -c copy -movflags faststart."
+            )
+        raise InputError(f"{self._name} has no frame that can be decoded. Copy or download it again.")
 
+    def _filter(self, decoded: Iterator[DecodedFrame | Audio]) -> Iterator[Frame | Audio]:
+        display = DisplayFilter(self._stream.codec_context.name)
+        stored_aspect = Fraction(self._stream.sample_aspect_ratio or 1)
+        timings: deque[tuple[int, int]] = deque()  # The timestamp and duration of each frame inside the filter.
 
-def damaged(name: str) -> InputError:
-    return InputError(f"{name} is truncated or damaged. Copy it again, or repair it by transcoding with FFmpeg.")
+        def with_timing(filtered: Iterator[av.VideoFrame]) -> Iterator[Frame]:
+            with ffmpeg_errors(self._name):
+                for av_frame in filtered:
+                    pts, duration = timings.popleft()
+                    pixel_aspect = 1 / stored_aspect if display.transposed else stored_aspect
+                    yield Frame(av_frame, pts, duration, self._time_base, pixel_aspect)
+
+        timing = None
+        for item in decoded:
+            if isinstance(item, Audio):
+                yield item
+                continue
+            check_size(self._name, item.av_frame.width, item.av_frame.height)
+            timing = next_pts(item.pts, timing, self._frame_duration), item.duration or self._frame_duration
+            timings.append(timing)
+            yield from with_timing(display.push(item.av_frame))
+        yield from with_timing(display.flush())
+
+    def _with_exact_durations(self, items: Iterator[Frame | Audio]) -> Iterator[Frame | Audio]:
+        """Make each frame last until the next. After reordering, a packet's own duration may be another frame's."""
+        stream = self._stream
+        # Only MP4 and MOV declare the end of the video exactly, and only if their index is complete.
+        has_exact_end = self._container.format.name.startswith("mov") and stream.frames and stream.duration
+        end = (stream.start_time or 0) + (stream.duration or 0)
+        previous: Frame | None = None
+        for item in items:
+            if isinstance(item, Audio):
+                yield item
+                continue
+            if previous:
+                yield replace(previous, duration=item.pts - previous.pts)
+            previous = item
+        if previous and has_exact_end:
+            yield replace(previous, duration=end - previous.pts if end > previous.pts else self._frame_duration)
+        elif previous:
+            yield previous
+
+    def _damage_error(self) -> InputError:
+        return InputError(
+            f"{self._name} is truncated or damaged. Copy it again, or repair it by transcoding with FFmpeg."
+        )

@@ -1,4 +1,4 @@
-"""From a video's packets to its frames, with damage concealed as a player conceals it, and counted."""
+"""Decoding video packets into frames. Damage is concealed as a player would conceal it, and counted."""
 
 import errno
 from bisect import bisect_left, insort
@@ -6,37 +6,39 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, repeat
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import av
-from av.format import Flags
 
-from .containers import SIZE_LIMIT, has_flag
+from .containers import SIZE_LIMIT, is_broadcast, lacks_pts
+from .nvdec import Nvdec
 
-_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave out the alpha that WebM stores apart.
-DECODING_TIMES_ONLY = ("avi", "asf")  # These do not say when a frame is shown.
-_QUIET_DECODERS = ("hevc", "mjpeg")  # They report damage only if told to fail on it.
-# EINVAL and ERANGE are how decoders refuse a frame that is past the size limit.
-_NOT_DAMAGE = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)
-_DV_BLOCK = 80  # Bytes.
-_MOST_HELD_FRAMES = 33  # By a decoder's threads and its reordering together.
-_MOST_KEPT_BYTES = 2**24
+# FFmpeg's own VP8 and VP9 decoders ignore the alpha channel, which WebM stores separately. These do not.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_SILENT_DECODERS = ("hevc", "mjpeg")  # These report damage only if they are told to fail on it.
+# These errors do not mean damage. Decoders refuse a frame that exceeds the size limit with EINVAL or ERANGE.
+_FATAL_ERRORS = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)
+_DV_BLOCK_BYTES = 80
+_MAX_DECODER_DELAY = 33  # The most frames that a decoder's threads and its reordering can buffer together.
+_MAX_RECENT_BYTES = 2**24
+# A lost frame is replaced only if its timestamp is further than this many frame durations from each neighbour's.
+_MIN_REPLACEMENT_DISTANCE = 0.6
 
 
 class DecodedFrame(NamedTuple):
-    """The times are in the stream's ticks. One `frame` may be shown at several times."""
+    """A frame with its timing, in the stream's time base. The same `av_frame` may be repeated with other timestamps."""
 
-    frame: av.VideoFrame
+    av_frame: av.VideoFrame
     pts: int | None
     duration: int
 
 
 class _RecentPackets:
-    """Those whose frames a decoder may still hold, in groups that each begin with a key frame."""
+    """The packets whose frames may still be inside the decoder, in groups that each start with a key frame."""
 
     def __init__(self) -> None:
         self.groups: deque[list[av.Packet]] = deque()
-        self.without_frame: set[int | None] = set()  # The times of the packets that have given no frame.
+        self.undelivered_pts: set[int | None] = set()  # The timestamps of those that have produced no frame.
         self._count = self._bytes = 0
 
     def add(self, packet: av.Packet) -> None:
@@ -45,157 +47,198 @@ class _RecentPackets:
         if not self.groups:
             return
         self.groups[-1].append(packet)
-        self.without_frame.add(packet.pts)
-        self._count, self._bytes = self._count + 1, self._bytes + packet.size
-        while self.groups and (self._bytes > _MOST_KEPT_BYTES or self._count - len(self.groups[0]) > _MOST_HELD_FRAMES):
+        self.undelivered_pts.add(packet.pts)
+        self._count += 1
+        self._bytes += packet.size
+        while self.groups and (
+            self._bytes > _MAX_RECENT_BYTES or self._count - len(self.groups[0]) > _MAX_DECODER_DELAY
+        ):
             for old in self.groups.popleft():
-                self.without_frame.discard(old.pts)
-                self._count, self._bytes = self._count - 1, self._bytes - old.size
+                self.undelivered_pts.discard(old.pts)
+                self._count -= 1
+                self._bytes -= old.size
 
 
 class VideoDecoder:
-    """`tick` is a frame's usual duration. Unless `live`, the frame before stands in for one that cannot be decoded."""
+    """Decodes one video stream. Unless the source is `live`, a frame that is lost is replaced by the previous one.
 
-    def __init__(self, stream: av.VideoStream, tick: int, live: bool) -> None:
-        self._context, self._tick, self._live = _context_for(stream), tick, live
-        self._context.thread_type = "SLICE" if live else "AUTO"  # Frame threads add delay.
-        if self._context.name in _QUIET_DECODERS and not live:
+    `frame_duration` is the usual duration of a frame, in the stream's time base.
+    """
+
+    def __init__(self, stream: av.VideoStream, frame_duration: int, live: bool, nvdec: Nvdec) -> None:
+        self._frame_duration, self._live, self._nvdec = frame_duration, live, nvdec
+        self._context = _context_for(stream)
+        self._context.thread_type = "SLICE" if live else "AUTO"  # Frame threads would add latency.
+        if self._context.name in _SILENT_DECODERS and not live:
             self._context.options = {**self._context.options, "err_detect": "explode"}
-        self._needs_times = stream.container.format.name in DECODING_TIMES_ONLY
-        # H.264 that was copied out of an AVI file keeps its times in the order of decoding, which never step back.
-        is_mp4_or_matroska = stream.container.format.name.startswith(("mov", "matroska"))
-        self._may_have_false_times = is_mp4_or_matroska and self._context.name == "h264" and not live
-        # A recording of a broadcast or a stream begins anywhere, and what comes before its first key frame is no loss.
-        self._has_begun = not (live or has_flag(stream.container, Flags.ts_discont))
-        self._first_time: int | None = None
-        self._awaited: list[int] = []  # In order, the times of the packets that have given no frame yet.
-        self._flagged: deque[bool] = deque([False, False], 2)  # Whether the latest packets are said to lack a part.
+        container = cast(av.container.InputContainer, stream.container)
+        self._lacks_pts = lacks_pts(container)
+        # H.264 that was remuxed from AVI has decoding timestamps in place of presentation timestamps. We assume so
+        # until a packet's timestamp steps back, which true presentation timestamps do when frames are reordered.
+        is_mp4_or_matroska = container.format.name.startswith(("mov", "matroska"))
+        self._pts_may_be_dts = is_mp4_or_matroska and self._context.name == "h264" and not live
+        # A broadcast or a stream is joined at any point, so errors before its first key frame are not damage.
+        self._has_started = not (live or is_broadcast(container))
+        self._first_pts: int | None = None
+        self._pending_pts: list[int] = []  # The sorted timestamps of the packets that have produced no frame yet.
+        self._corrupt_flags = deque([False, False], maxlen=2)  # The demuxer's flags on the last two packets.
         self._recent = _RecentPackets()
-        self._last: DecodedFrame | None = None
+        self._last_frame: DecodedFrame | None = None
         self._last_packet: av.Packet | None = None
-        self._failures = self._concealed = self._incomplete = 0
+        self._decode_errors = self._concealed_frames = self._incomplete_packets = 0
 
     @property
-    def damaged(self) -> int:
-        """How many frames so far. One frame may be noticed in each of these ways, so they are not added."""
-        return max(self._concealed, self._failures, self._incomplete)
+    def has_frames(self) -> bool:
+        return self._last_frame is not None
+
+    @property
+    def damaged_frames(self) -> int:
+        """The three counters may all notice the same frame, so this is their maximum and not their sum."""
+        return max(self._concealed_frames, self._decode_errors, self._incomplete_packets)
 
     @property
     def ends_in_zeros(self) -> bool:
-        """As a download does for which room was made beforehand."""
+        """Whether the last packet is filled with zeros, as in an unfinished download into a preallocated file."""
         packet = self._last_packet
-        return bool(packet and (self._is_unfinished_dv(packet) or (self._failures and not any(bytes(packet)))))
+        if packet is None:
+            return False
+        return self._is_unfinished_dv(packet) or (self._decode_errors > 0 and not any(bytes(packet)))
 
     @property
     def ends_within_a_packet(self) -> bool:
-        return bool(self._last_packet and self._last_packet.is_corrupt)
+        return self._last_packet is not None and self._last_packet.is_corrupt
 
     def decode(self, packet: av.Packet) -> Iterator[DecodedFrame]:
-        """An empty packet without a time marks the end."""
+        """Yield the frames that this packet completes. An empty packet without a timestamp marks the end."""
         if packet.size:
-            self._note(packet)
-        elif packet.dts is not None:  # It repeats the frame before, but the decoder would take it for the end.
+            if self._last_packet is None:
+                self._context = self._nvdec.choose_decoder(self._context, packet)
+            self._track(packet)
+        elif packet.dts is not None:  # This means "repeat the previous frame", but the decoder would see it as the end.
             return
-        for frame in self._frames_of(packet):
-            yield from self._show(frame)
-        if not packet.size and self._last and not self._live:
-            yield from self._recover_the_end()
-            yield from self._stand_ins(self._awaited, self._last.frame, None)
+        for frame in self._decode_or_count_error(packet):
+            yield from self._emit(frame)
+        if not packet.size and self._last_frame and not self._live:
+            yield from self._recover_last_frames()
+            yield from self._replace_lost_frames(self._pending_pts, self._last_frame.av_frame, None)
 
-    def _note(self, packet: av.Packet) -> None:
-        if self._needs_times:
+    def _track(self, packet: av.Packet) -> None:
+        """Record what is needed to notice later that this packet was damaged or produced no frame."""
+        if self._lacks_pts:
             packet.pts = packet.dts
-        if self._last_packet and (packet.pts or 0) <= (self._last_packet.pts or 0):
-            self._may_have_false_times = False
+        if self._last_packet is not None and (packet.pts or 0) <= (self._last_packet.pts or 0):
+            self._pts_may_be_dts = False
         self._last_packet = packet
-        # Where two recordings are joined, FFmpeg flags the end of the first, though nothing is missing.
+        # Where two recordings are joined, FFmpeg flags the end of the first as corrupt although nothing is missing. So
+        # a flag counts only if neither of the next two packets is a key frame.
         if packet.is_keyframe:
-            self._flagged.extend([False, False])
-        self._incomplete += self._flagged[0] or self._is_unfinished_dv(packet)
-        self._flagged.append(packet.is_corrupt)
-        self._has_begun |= packet.is_keyframe
-        if self._has_begun and self._first_time is None:
-            self._first_time = packet.pts
+            self._corrupt_flags.extend([False, False])
+            self._has_started = True
+        if self._corrupt_flags[0] or self._is_unfinished_dv(packet):
+            self._incomplete_packets += 1
+        self._corrupt_flags.append(packet.is_corrupt)
+        if self._has_started and self._first_pts is None:
+            self._first_pts = packet.pts
         if not self._live:
             self._recent.add(packet)
-        if packet.pts is None or self._first_time is None or packet.is_discard:
+        if packet.pts is None or self._first_pts is None or packet.is_discard:
             return
-        if packet.pts >= self._first_time:  # An earlier frame needs one that the file does not hold.
-            insort(self._awaited, packet.pts)
+        if packet.pts >= self._first_pts:  # An earlier frame refers to one from before the start of the file.
+            insort(self._pending_pts, packet.pts)
 
     def _is_unfinished_dv(self, packet: av.Packet) -> bool:
-        """DV's decoder takes any bytes for a picture. A true frame ends in a block that states its own number."""
-        return self._context.name == "dvvideo" and not any(bytes(packet)[-_DV_BLOCK:])
+        """The DV decoder accepts any bytes. A complete frame's last block contains its number, so it is never zero."""
+        return self._context.name == "dvvideo" and not any(bytes(packet)[-_DV_BLOCK_BYTES:])
 
-    def _frames_of(self, packet: av.Packet) -> list[av.VideoFrame]:
+    def _decode_or_count_error(self, packet: av.Packet) -> list[av.VideoFrame]:
         try:
-            return self._context.decode(packet)
+            return self._nvdec.decode(self._context, packet)
         except av.FFmpegError as error:
-            # With threads, dav1d reports some damage as a lack of memory.
+            # When it uses threads, dav1d reports some damage as a lack of memory.
             is_dav1d_damage = self._context.name == "libdav1d" and error.errno == errno.ENOMEM
-            if error.errno in _NOT_DAMAGE and not (self._live or is_dav1d_damage):
+            if error.errno in _FATAL_ERRORS and not (self._live or is_dav1d_damage):
                 raise
-            self._failures += self._has_begun
-        if self._context.name == "mjpeg" and packet.size:  # Each frame is a JPEG, of which a player shows what it can.
+            if self._has_started:
+                self._decode_errors += 1
+        if self._context.name == "mjpeg" and packet.size:  # A player shows the intact part of a damaged JPEG.
             lenient = av.CodecContext.create("mjpeg", "r")
-            lenient.options, lenient.extradata = dict(SIZE_LIMIT), self._context.extradata
+            lenient.options = dict(SIZE_LIMIT)
+            lenient.extradata = self._context.extradata
             with suppress(av.FFmpegError):
                 return lenient.decode(packet)
         return []
 
-    def _show(self, frame: av.VideoFrame) -> Iterator[DecodedFrame]:
-        self._recent.without_frame.discard(frame.pts)
-        self._concealed += frame.is_corrupt
-        pts, awaited = frame.pts, self._awaited
-        if self._needs_times and awaited:
-            # Frames leave the decoder in the order in which they are shown, so each takes the earliest time left.
-            # A frame's dts is that of the packet that pushed it out, which tells how many packets gave none.
-            pushed_by = 0 if frame.dts is None else bisect_left(awaited, frame.dts)
-            pts = awaited[min(max(pushed_by - self._context.reorder_depth, 0), len(awaited) - 1)]
-        elif self._may_have_false_times and self._context.reorder_depth and self._last and not self._failures:
-            pts = awaited[0] if awaited else pts
+    def _emit(self, frame: av.VideoFrame) -> Iterator[DecodedFrame]:
+        """Yield replacements for any frames that were lost before this one, and then this one."""
+        self._recent.undelivered_pts.discard(frame.pts)
+        if frame.is_corrupt:
+            self._concealed_frames += 1
+        pts = self._presentation_timestamp(frame)
         if pts is not None:
-            passed = bisect_left(awaited, pts)
-            yield from self._stand_ins(awaited[:passed], self._last.frame if self._last else frame, pts)
-            del awaited[: passed + (awaited[passed : passed + 1] == [pts])]
-        self._last = DecodedFrame(frame, pts, frame.duration)
-        yield self._last
+            lost = self._pending_pts[: bisect_left(self._pending_pts, pts)]
+            replacement = self._last_frame.av_frame if self._last_frame else frame
+            yield from self._replace_lost_frames(lost, replacement, pts)
+            del self._pending_pts[: len(lost)]
+            if self._pending_pts and self._pending_pts[0] == pts:
+                del self._pending_pts[0]
+        self._last_frame = DecodedFrame(frame, pts, frame.duration)
+        yield self._last_frame
 
-    def _stand_ins(self, times: list[int], frame: av.VideoFrame, next_time: int | None) -> Iterator[DecodedFrame]:
-        """Only after damage: other packets give no frame either, such as a second field or one without a change."""
-        if self._live or not (self._failures or self._concealed):
+    def _presentation_timestamp(self, frame: av.VideoFrame) -> int | None:
+        """Frames leave the decoder in display order, so one without a true timestamp takes the earliest pending one."""
+        pending = self._pending_pts
+        if not pending:
+            return frame.pts
+        if self._lacks_pts:
+            # A frame's dts is that of the packet which made the decoder release it. If more packets than the reorder
+            # depth came before that one, then the extra ones were lost, and their timestamps are skipped.
+            earlier_packets = 0 if frame.dts is None else bisect_left(pending, frame.dts)
+            lost = max(earlier_packets - self._context.reorder_depth, 0)
+            return pending[min(lost, len(pending) - 1)]
+        if self._pts_may_be_dts and self._context.reorder_depth and self._last_frame and not self._decode_errors:
+            return pending[0]
+        return frame.pts
+
+    def _replace_lost_frames(
+        self, lost: list[int], frame: av.VideoFrame, next_pts: int | None
+    ) -> Iterator[DecodedFrame]:
+        """Repeat `frame` at the timestamps in `lost`."""
+        # Without damage, a packet that produces no frame is normal: it may be a second field, or contain no change.
+        if self._live or not (self._decode_errors or self._concealed_frames):
             return
-        for time in times:
-            neighbours = (self._last and self._last.pts, next_time)
-            if all(other is None or abs(time - other) > 0.6 * self._tick for other in neighbours):
-                self._concealed += 1
-                self._last = DecodedFrame(frame, time, self._tick)
-                yield self._last
+        min_distance = _MIN_REPLACEMENT_DISTANCE * self._frame_duration
+        for pts in lost:
+            previous_pts = self._last_frame.pts if self._last_frame else None
+            if all(other is None or abs(pts - other) > min_distance for other in (previous_pts, next_pts)):
+                self._concealed_frames += 1
+                self._last_frame = DecodedFrame(frame, pts, self._frame_duration)
+                yield self._last_frame
 
-    def _recover_the_end(self) -> Iterator[DecodedFrame]:
-        """After an error in the last packets, PyAV cannot be asked for the frames that the decoder's threads hold.
+    def _recover_last_frames(self) -> Iterator[DecodedFrame]:
+        """After an error in the last packets, PyAV cannot flush the frames that the decoder's threads still hold.
 
-        So those packets are decoded once more, and their frames are pushed out by repeats of a key frame.
+        So we decode those packets again, and push their frames out by sending a key frame repeatedly.
         """
-        packets, failures = [packet for group in self._recent.groups for packet in group], self._failures
-        if not self._awaited or not packets or packets[0].pts is None:
+        packets = [packet for group in self._recent.groups for packet in group]
+        if not self._pending_pts or not packets or packets[0].pts is None:
             return
+        errors_before = self._decode_errors
         self._context.flush_buffers()
-        for packet in chain(packets, repeat(packets[0], _MOST_HELD_FRAMES)):
-            for frame in self._frames_of(packet):
-                if self._awaited and frame.pts in self._recent.without_frame:
-                    yield from self._show(frame)
-        self._failures = failures or min(self._failures, 1)
+        for packet in chain(packets, repeat(packets[0], _MAX_DECODER_DELAY)):
+            for frame in self._decode_or_count_error(packet):
+                if self._pending_pts and frame.pts in self._recent.undelivered_pts:
+                    yield from self._emit(frame)
+        self._decode_errors = errors_before or min(self._decode_errors, 1)  # Do not count the same errors twice.
 
 
 def _context_for(stream: av.VideoStream) -> av.VideoCodecContext:
-    own = stream.codec_context
+    """Return the stream's own decoder, unless that would ignore the stream's alpha channel."""
+    default = stream.codec_context
     has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
-    if not has_alpha or own.name not in _ALPHA_DECODERS:
-        return own
-    context = av.CodecContext.create(_ALPHA_DECODERS[own.name], "r")
-    assert isinstance(context, av.VideoCodecContext)
+    if not has_alpha or default.name not in _ALPHA_DECODERS:
+        return default
+    context = cast(av.VideoCodecContext, av.CodecContext.create(_ALPHA_DECODERS[default.name], "r"))
     context.options = dict(SIZE_LIMIT)
-    context.colorspace, context.color_range = own.colorspace, own.color_range
-    context.color_primaries, context.color_trc = own.color_primaries, own.color_trc
+    context.colorspace, context.color_range = default.colorspace, default.color_range
+    context.color_primaries, context.color_trc = default.color_primaries, default.color_trc
     return context

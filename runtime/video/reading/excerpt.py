@@ -1,122 +1,151 @@
-"""`--start` and `--duration`: keeping a part of an input, and getting there without decoding what comes before."""
+"""`--start` and `--duration`: keeping part of an input, and reaching it without decoding what comes before."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from fractions import Fraction
 
 import av
 
 from ...errors import InputError
-from ..picture import Picture
-from .sound import Sound
+from ..frame import Frame
+from .audio import Audio
 
-# In seconds.
-SOUND_MARGIN = 0.5  # Sound's decoder needs a run-up. The output cuts it to the sample.
-LONGEST_SOUND_LAG = 2  # How far behind its picture sound may lie in an input.
-_ROUNDING = Fraction(1, 1000)  # Some containers keep times only to this.
-_SHORT_WAIT = Fraction(1, 10)
+# These four are in seconds.
+_AUDIO_MARGIN = 0.5  # Extra audio is kept at each end, since decoders need a pre-roll. The writer trims it exactly.
+_MAX_AUDIO_LAG = 2  # A file may store audio this far behind the video that it belongs to.
+_TIMESTAMP_PRECISION = Fraction(1, 1000)  # Some containers round timestamps to this.
+_NEGLIGIBLE_DELAY = Fraction(1, 10)
 
-_MOST_HELD_BYTES = 2**26
+_MAX_BUFFERED_BYTES = 2**26
 
 
 class Excerpt:
-    """The frames that begin within `duration` seconds from `start`, and their sound. `rate` is the usual frame rate."""
+    """Selects the frames that begin within `duration` seconds from `start`, and the audio that goes with them.
 
-    def __init__(self, name: str, start: float | None, duration: float | None, rate: Fraction) -> None:
-        self._name, self._rate = name, rate
-        self.start, self.duration = Fraction(start or 0), None if duration is None else Fraction(duration)
-        self._rounding = min(_ROUNDING, 1 / rate / 4)
-        # These two are times on the input's own clock.
-        self.input_origin: Fraction | None = None  # Where the whole input begins. The reader sets it.
-        self.origin = Fraction(0)  # What becomes zero in the output. It is known from the first picture on.
+    Attributes:
+        input_origin: The timestamp, in seconds, at which the whole input begins. `start` counts from there. Whoever
+            seeks in the input must set it first. Otherwise it is taken from the first frame.
+        origin: The timestamp, in seconds, that becomes zero in the output. It is set when the first frame is selected.
+    """
 
-    def frames_of(self, whole: int | None) -> int | None:
-        """An estimate, for the progress bar."""
-        left = whole and max(whole - round(self.start * self._rate), 1)
-        wanted = self.duration and math.ceil(self.duration * self._rate)
-        return min((int(count) for count in (left, wanted) if count), default=None)
+    def __init__(self, name: str, start: float | None, duration: float | None, frame_rate: Fraction) -> None:
+        self._name, self._frame_rate = name, frame_rate
+        self.start = Fraction(start or 0)
+        self.duration = None if duration is None else Fraction(duration)
+        self.input_origin: Fraction | None = None
+        self.origin = Fraction(0)
 
-    def select(self, items: Iterator[Picture | Sound], tracks: Collection[int]) -> Iterator[Picture | Sound]:
-        """It ends as soon as the picture and the sound's `tracks` have passed the end."""
-        unfinished, has_pictures, reached = set(tracks), False, -math.inf
-        end = math.inf if self.duration is None else self.start + self.duration - self._rounding
+    def estimate_frames(self, input_frames: int | None) -> int | None:
+        """Estimate the excerpt's number of frames for the progress bar, given that of the whole input if known."""
+        limits = []
+        if input_frames:
+            limits.append(max(input_frames - round(self.start * self._frame_rate), 1))
+        if self.duration:
+            limits.append(math.ceil(self.duration * self._frame_rate))
+        return min(limits, default=None)
+
+    def select(
+        self, items: Iterator[Frame | Audio], audio_tracks: Collection[int], find_origin: Callable[[Fraction], Fraction]
+    ) -> Iterator[Frame | Audio]:
+        """Yield the excerpt, and stop reading once the video and all `audio_tracks` have passed its end.
+
+        `find_origin` returns the time at which the input begins, given the time of its first frame.
+        """
+        tolerance = min(_TIMESTAMP_PRECISION, 1 / self._frame_rate / 4)
+        end = math.inf if self.duration is None else self.start + self.duration - tolerance
+        unfinished_tracks = set(audio_tracks)
+        has_frames = False
+        video_time = -math.inf
         for item in items:
-            if isinstance(item, Sound):
-                time, until = self._span_of(item.packet)
-                if time > end + SOUND_MARGIN:
-                    unfinished.discard(item.track)
-                elif until >= self.start - SOUND_MARGIN:
+            if isinstance(item, Audio):
+                audio_start, audio_end = self._time_span(item.packet)
+                if audio_start > end + _AUDIO_MARGIN:
+                    unfinished_tracks.discard(item.track)
+                elif audio_end >= self.start - _AUDIO_MARGIN:
                     yield item
             else:
-                assert self.input_origin is not None
-                reached = float(item.pts * item.time_base - self.input_origin)
-                item = self._moved_to_the_start(item, self.input_origin + self.start)
-                begins = item.pts * item.time_base - self.input_origin
-                if self.start - self._rounding <= begins < end:
-                    if not has_pictures:
-                        # A start between two frames moves to the second, so that the output opens on a picture.
-                        is_near = self.start and begins - self.start < _SHORT_WAIT
-                        self.origin, has_pictures = self.input_origin + (begins if is_near else self.start), True
-                    yield self._within_the_duration(item)
-            if reached >= float(end) + (LONGEST_SOUND_LAG if unfinished else 0):
+                if self.input_origin is None:
+                    self.input_origin = find_origin(item.pts * item.time_base)
+                video_time = float(item.pts * item.time_base - self.input_origin)
+                frame = _trim_start(item, self.input_origin + self.start)
+                frame_start = frame.pts * frame.time_base - self.input_origin
+                if self.start - tolerance <= frame_start < end:
+                    if not has_frames:
+                        # A start between two frames moves to the second, so that the output has a frame at time zero.
+                        snaps_to_frame = self.start and frame_start - self.start < _NEGLIGIBLE_DELAY
+                        self.origin = self.input_origin + (frame_start if snaps_to_frame else self.start)
+                        has_frames = True
+                    yield self._trim_end(frame)
+            if video_time >= float(end) + (_MAX_AUDIO_LAG if unfinished_tracks else 0):
                 break
-        if not has_pictures:
-            raise InputError(self._why_it_is_empty(reached))
+        if not has_frames:
+            raise InputError(self._explain_empty(video_time))
 
-    def _span_of(self, packet: av.Packet) -> tuple[Fraction, Fraction]:
-        """Sound without a time, or from before a live source's first picture, counts as at the input's beginning."""
-        if self.input_origin is None:
+    def _time_span(self, packet: av.Packet) -> tuple[Fraction, Fraction]:
+        """Return an audio packet's start and end, in seconds from the beginning of the input."""
+        if self.input_origin is None:  # No frame has been read yet, so the input is only beginning.
             return Fraction(0), Fraction(0)
-        if packet.pts is None or not packet.time_base:
+        if packet.pts is None or not packet.time_base:  # A packet without a timestamp is always kept.
             return self.start, self.start
-        time = packet.pts * packet.time_base - self.input_origin
-        return time, time + (packet.duration or 0) * packet.time_base
+        start = packet.pts * packet.time_base - self.input_origin
+        return start, start + (packet.duration or 0) * packet.time_base
 
-    def _moved_to_the_start(self, picture: Picture, start: Fraction) -> Picture:
-        """A frame that began earlier but stays for a while, as in a screen recording, opens the excerpt."""
-        pts, until = math.ceil(start / picture.time_base), picture.pts + picture.duration
-        stays = picture.pts < pts and (until - pts) * picture.time_base > _SHORT_WAIT
-        return replace(picture, pts=pts, duration=until - pts) if stays else picture
-
-    def _within_the_duration(self, picture: Picture) -> Picture:
+    def _trim_end(self, frame: Frame) -> Frame:
         if self.duration is None:
-            return picture
-        ticks_left = round((self.origin + self.duration) / picture.time_base) - picture.pts
-        return replace(picture, duration=max(min(picture.duration, ticks_left), 1))
+            return frame
+        remaining = round((self.origin + self.duration) / frame.time_base) - frame.pts
+        return replace(frame, duration=max(min(frame.duration, remaining), 1))
 
-    def _why_it_is_empty(self, reached: float) -> str:
+    def _explain_empty(self, last_frame_time: float) -> str:
         start = f"{float(self.start):g} s"
-        if reached < self.start:
-            last = f"Its last is at {reached:.2f} s. " if reached >= 0 else ""
+        if last_frame_time < self.start:
+            last = f"Its last is at {last_frame_time:.2f} s. " if last_frame_time >= 0 else ""
             return f"{self._name} has no frame from {start} on. {last}Give an earlier --start."
         return f"{self._name} has no frame that begins so soon after {start}. Give a longer --duration."
 
 
-def from_key_frame(packets: Iterator[av.Packet], video: int, seconds: float) -> Iterator[av.Packet]:
-    """Pass over what comes before the stream number `video`'s last key frame but one, up to this time.
+def _trim_start(frame: Frame, start: Fraction) -> Frame:
+    """If a frame begins before `start` but is shown well past it, as in a screen recording, make it begin there."""
+    start_pts = math.ceil(start / frame.time_base)
+    remaining = frame.pts + frame.duration - start_pts
+    if frame.pts < start_pts and remaining * frame.time_base > _NEGLIGIBLE_DELAY:
+        return replace(frame, pts=start_pts, duration=remaining)
+    return frame
 
-    The last is not enough: some encoders only begin to refresh the picture there, and take until the next.
+
+def skip_to_key_frame(packets: Iterator[av.Packet], video_index: int, seconds: float) -> Iterator[av.Packet]:
+    """Drop the packets before the second-to-last key frame up to the time `seconds`.
+
+    The last key frame is not enough: with intra refresh, the image is complete only by the key frame after it.
     """
-    held: list[av.Packet] = []
-    size = last_key = 0  # Bytes in `held`, and a place in it.
+    buffered: list[av.Packet] = []
+    buffered_bytes = 0
+    last_key_frame = 0  # An index into `buffered`.
     for packet in packets:
-        time = seconds_of(packet)
-        if packet.stream.index == video and packet.is_keyframe and time is not None and time <= seconds:
-            # Sound may lie well ahead of its picture.
-            early = [old for old in held[:last_key] if old.stream.index != video and (seconds_of(old) or 0) >= time]
-            held = early + held[last_key:]
-            size, last_key = sum(each.size for each in held), len(held)
-        held.append(packet)
-        size += packet.size
-        if size > _MOST_HELD_BYTES or (packet.stream.index == video and time is not None and time > seconds):
+        time = packet_time(packet)
+        is_video = packet.stream.index == video_index
+        if is_video and packet.is_keyframe and time is not None and time <= seconds:
+            # A file may store audio well ahead of its video, so keep any that is still to be played.
+            early_audio = [
+                old
+                for old in buffered[:last_key_frame]
+                if old.stream.index != video_index and (packet_time(old) or 0) >= time
+            ]
+            buffered = early_audio + buffered[last_key_frame:]
+            buffered_bytes = sum(kept.size for kept in buffered)
+            last_key_frame = len(buffered)
+        buffered.append(packet)
+        buffered_bytes += packet.size
+        if buffered_bytes > _MAX_BUFFERED_BYTES or (is_video and time is not None and time > seconds):
             break
-    held.reverse()
-    while held:
-        yield held.pop()
+    buffered.reverse()
+    while buffered:
+        yield buffered.pop()  # Popping frees each packet's memory as soon as it has been decoded.
     yield from packets
 
 
-def seconds_of(packet: av.Packet) -> float | None:
-    ticks = packet.dts if packet.pts is None else packet.pts
-    return None if ticks is None or not packet.time_base else float(ticks * packet.time_base)
+def packet_time(packet: av.Packet) -> float | None:
+    """Return the packet's timestamp in seconds, or None if it has none."""
+    timestamp = packet.dts if packet.pts is None else packet.pts
+    return None if timestamp is None or not packet.time_base else float(timestamp * packet.time_base)

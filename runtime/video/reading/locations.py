@@ -1,4 +1,4 @@
-"""What an input's name says: a path, a camera or a URL, and how much of it may be shown."""
+"""An input's location is a path, a camera, a URL or standard input. This tells them apart, and hides passwords."""
 
 import os
 import re
@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...files import STANDARD_STREAM, StrPath
 from ...images import IMAGE_SUFFIXES
-from ..stills.opening import animation_format
 
 VIDEO_SUFFIXES = frozenset(
     ".264 .265 .3g2 .3gp .apng .asf .avi .avifs .dif .divx .dv .f4v .flv .gif .h264 .h265 .hevc .ivf .m1v .m2t .m2ts "
@@ -17,28 +16,30 @@ PLAYLIST_SUFFIXES = frozenset({".m3u8", ".m3u", ".mpd", ".ffconcat", ".ffcat", "
 
 _STANDARD_INPUT_FILE = "/dev/stdin"
 
-# One slash is enough, since pathlib makes one of two, and that URL's password must stay hidden as well.
+# One slash after the scheme is enough: pathlib collapses two into one, and that URL's password must be hidden too.
 _URL = re.compile(r"\s*((?:[a-z][a-z0-9+]+:)+)/+(.*)", re.IGNORECASE | re.DOTALL)
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?", re.IGNORECASE)
 _SECRET_WORDS = re.compile(r"pass|pwd|token|key|secret|auth", re.IGNORECASE)
 
 
 def location_of(source: StrPath) -> str:
-    """An input as text. A file:// URL becomes its path, so that it is guarded like any other file.
+    """Return an input as a string, in the form that the rest of this package expects.
 
-    So does standard input if it is a file, in which FFmpeg can then seek. Only the text "-" means it, and no Path.
+    A file:// URL becomes a path, so that it gets the same checks as any other file. Standard input becomes a path too
+    if it is redirected from a file, so that FFmpeg can seek in it. Only the string "-" means standard input:
+    Path("-") is a file of that name.
     """
     if str(source) != STANDARD_STREAM:
         return re.sub(r"^file://(?=/)", "", str(source))
     if not isinstance(source, str):
-        return os.path.join(os.curdir, source)  # noqa: PTH118  A Path would drop the dot.
+        return os.path.join(os.curdir, source)  # noqa: PTH118  A Path would drop the leading "./".
     return _STANDARD_INPUT_FILE if is_file(_STANDARD_INPUT_FILE) else source
 
 
 def camera_of(source: str) -> str | None:
-    """The camera's number or name in `camera:0` or `/dev/video0`."""
-    found = re.fullmatch(r"camera:(.+)|/dev/video(\d+)", source)
-    return found and (found[1] or found[2])
+    """Return the camera's number or name from `camera:0` or `/dev/video0`, or None for any other input."""
+    match = re.fullmatch(r"camera:(.+)|/dev/video(\d+)", source)
+    return (match[1] or match[2]) if match else None
 
 
 def is_url(source: str) -> bool:
@@ -50,7 +51,7 @@ def is_local(source: str) -> bool:
 
 
 def is_folder(source: str) -> bool:
-    # Path.is_dir raises for a name that is too long or a place that may not be read.
+    # Path.is_dir would raise an error if the name is too long or permission is denied.
     return is_local(source) and os.path.isdir(source)  # noqa: PTH112
 
 
@@ -62,23 +63,21 @@ def has_image_suffix(source: str) -> bool:
     return is_local(source) and Path(source).suffix.lower() in IMAGE_SUFFIXES and not is_folder(source)
 
 
-def is_image(source: str) -> bool:
-    """A single picture. An animation with a picture's suffix is a video."""
-    return has_image_suffix(source) and not (is_file(source) and animation_format(Path(source)))
-
-
 def is_playlist(source: str) -> bool:
-    """Whether the name says that the input lists other files."""
+    """Return whether the input has the suffix of a playlist, which is a file that refers to other files."""
     return Path(display_name(source)).suffix.lower() in PLAYLIST_SUFFIXES and not is_folder(source)
 
 
 def real_path(path: StrPath) -> Path:
-    """As Path.resolve, which raises for a link that loops."""
+    """Resolve symbolic links. Unlike Path.resolve, this raises no error for a loop of links."""
     return Path(os.path.realpath(path))
 
 
 def display_name(source: str) -> str:
-    """Of a URL, only the scheme, the host and a plain file name. Any other part may be a password or a stream key."""
+    """Return the name to show in messages.
+
+    Of a URL, only the scheme, the host and a simple file name are shown. Any other part might be a password or a key.
+    """
     if not is_url(source):
         return "Standard input" if source == STANDARD_STREAM else source
     scheme, host, file = _public_parts(source)
@@ -89,12 +88,12 @@ def display_name(source: str) -> str:
 
 
 def stem_of(source: str) -> str:
-    """What an output is named after."""
+    """Return the file name, without a suffix, that this input's output should get."""
     if source == STANDARD_STREAM:
         return "stdin"
     if is_local(source):
         stem = real_path(source).name if is_folder(source) else Path(source).absolute().stem
-        # These would name another folder, or one of our own hidden ones.
+        # These stems would refer to another folder, or to one of the toolkit's own hidden folders.
         return f"_{stem}" if stem in ("", ".", "..") or stem.startswith(".mam-") else stem
     if camera := camera_of(source):
         name = f"camera-{camera}"
@@ -105,18 +104,20 @@ def stem_of(source: str) -> str:
 
 
 def _public_parts(url: str) -> tuple[str, str, str]:
-    """The scheme, the host with its port, and the file's name. Each of the last two is empty if in doubt."""
-    found = _URL.match(url)
-    assert found
-    before_query = re.split(r"\?[\w.-]+=", found[2])[0]
+    """Return the scheme, the host with its port, and the file name. A part that might be secret is left empty."""
+    match = _URL.match(url)
+    assert match
+    scheme, after_scheme = match.groups()
+    before_query = re.split(r"\?[\w.-]+=", after_scheme)[0]
     authority, *rest = re.split(r"(?=[/?#])", before_query, maxsplit=1)
-    host, path = authority.rpartition("@")[2], "".join(rest)
-    # With an @ further on, what looks like the host may be the start of a password that holds a slash.
-    in_doubt = "@" in (path or found[2].removeprefix(before_query))
-    if in_doubt or not _HOST.fullmatch(host):
-        return found[1], "", ""
+    host = authority.rpartition("@")[2]
+    path = "".join(rest)
+    # If an @ comes later, then what looks like the host may be the start of a password that contains a slash.
+    host_may_be_password = "@" in (path or after_scheme.removeprefix(before_query))
+    if host_may_be_password or not _HOST.fullmatch(host):
+        return scheme, "", ""
     path = re.split(r"[?#]", path)[0]
     file = path.rpartition("/")[2]
-    is_plain = re.fullmatch(r"[\w.-]+", file) and not _SECRET_WORDS.search(path) and not re.search(r"[=&;:]", path)
+    is_simple = re.fullmatch(r"[\w.-]+", file) and not _SECRET_WORDS.search(path) and not re.search(r"[=&;:]", path)
     is_media = Path(file).suffix.lower() in VIDEO_SUFFIXES | IMAGE_SUFFIXES | PLAYLIST_SUFFIXES
-    return found[1], host, file if is_plain and is_media else ""
+    return scheme, host, file if is_simple and is_media else ""

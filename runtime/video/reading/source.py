@@ -1,205 +1,267 @@
-"""Reading a video file, an image, a folder of frames, a camera or a stream."""
+"""One interface for every kind of input: a video file, an image, a folder of images, a camera or a stream."""
 
 import math
-import re
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import cast
 
 import av
-from av.container import InputContainer
-from av.format import Flags
+import numpy as np
 
 from ...errors import InputError
-from ..picture import Picture
-from .container_reader import ContainerReader, damaged
-from .containers import has_flag, open_container, video_stream
+from ..frame import FULL, RGB, Frame, planes
+from ..settings import Settings
+from ..threads import Stopped, unless_stopped
+from .audio import Audio, AudioFormat, frame_first
+from .container_reader import ContainerReader
+from .discovery import Listing, describe_other_media, files_of, is_sequence, listing_of, not_a_plain_file
 from .excerpt import Excerpt
-from .header import Header
-from .locations import display_name, is_file, is_folder, is_local
-from .pictures import PictureFiles, is_picture_file
-from .sound import Sound
-from .sound_forms import CHANGEABLE_FORMATS, forms_of
-from .stamps import Listing, listing_of
-from .timeline import start_of
-from .truncation import has_broken_blocks
+from .images import is_animation, is_image_file, read_animation, read_info, read_still
+from .locations import display_name, is_file, is_folder
 
-FRAME_RATE = 25  # Of inputs that state none.
+DEFAULT_FRAME_RATE = 25  # For inputs that declare none.
 
-# In these, a seek lands on a key frame before the time that is asked for.
-_INDEXED_FORMATS = ("mov", "matroska", "avi")
-_DOWNLOAD = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
+Items = Generator[Frame | Audio, None, None]
+
+
+@dataclass(frozen=True)
+class Header:
+    """What an output must know about its input before it can be opened.
+
+    Attributes:
+        name: The input's name for messages, without any password.
+        live: Whether the input is a camera, stream or pipe, which cannot be read a second time.
+        rate: The usual number of frames per second.
+        has_pauses: Whether the frame rate may be variable.
+        frames: The expected number of frames, if known.
+        audio: The audio streams. They are valid only while the input is open.
+        audio_formats: The formats that were found in each audio stream, by stream number. It is empty if formats
+            cannot change in this container, and None if they can but the input cannot be scanned in advance.
+        first: The first frame.
+        origin: The input's timestamp, in seconds, that becomes zero in the output.
+        excerpt: The part of the input that is kept, or None for all of it.
+        notes: Returns the warnings for the user. Call it after the input has ended.
+        damaged_frames: Returns the number of concealed frames. Call it after the input has ended.
+    """
+
+    name: str
+    live: bool
+    rate: Fraction
+    has_pauses: bool
+    frames: int | None
+    audio: list[av.AudioStream]
+    audio_formats: dict[int, set[AudioFormat]] | None
+    first: Frame
+    origin: Fraction
+    excerpt: Excerpt | None
+    notes: Callable[[], list[str]]
+    damaged_frames: Callable[[], int]
+
+
+def open_input(
+    name: str, settings: Settings, *, gpu: int | None, scratch: Path, stopped: Stopped
+) -> tuple[Header, Items] | None:
+    """Open an input and read up to its first frame, or return None if `stopped` while waiting for it.
+
+    The items begin with that frame. The input stays open until they are exhausted or closed.
+    """
+
+    def header_then_items() -> Generator[Header | Frame | Audio, None, None]:
+        with Source(name, settings.fps, gpu) as source:
+            source.limit_to(settings.start, settings.duration)
+            items = frame_first(source.read(settings.keeps_audio), source.live, scratch)
+            first = cast(Frame, next(items))
+            yield source.header(first, settings.keeps_audio)
+            yield first
+            yield from items
+
+    def start() -> tuple[Header, Items]:
+        items = header_then_items()
+        return cast(Header, next(items)), cast(Items, items)
+
+    return unless_stopped(start, stopped)
 
 
 class Source:
-    """An open input. `frames` and `seconds` are what its header states, if anything. `gpu` decodes there if it can.
+    """An open input, which can be read once. Use it in a `with` block.
 
-    A `live` input cannot be read again, so what it lacks is passed over. Any other must give all that it states.
+    Gaps in a live input are skipped. Any other input must be complete, and must not change while it is read.
+
+    Args:
+        location: A path, camera, URL or "-", as `locations.location_of` returns it.
+        fps: The frame rate, if the input declares none. It also makes a folder's images count as one video's frames.
+        gpu: The number of the GPU to decode on, or None to decode in software.
     """
 
-    def __init__(self, source: str, fps: float | None = None, gpu: int | None = None) -> None:
-        self._location, self.name = source, display_name(source)
-        self.audio: list[av.AudioStream] = []
-        self.live = False
-        self.seconds: float | None = None
-        self.frames: int | None = None
-        self.rate = Fraction(fps or FRAME_RATE).limit_denominator(1001)
-        self._path = Path(source) if is_local(source) else None
-        self._listing = self._list()
-        self._container: InputContainer | None = None
-        self._files: PictureFiles | None = None
-        self._reader: ContainerReader | None = None
-        self._has_pauses = False
+    def __init__(self, location: str, fps: float | None = None, gpu: int | None = None) -> None:
+        self._location, self.name = location, display_name(location)
+        self._listing = self._list_files()
         self._excerpt: Excerpt | None = None
-        if is_folder(source) or (is_file(source) and is_picture_file(Path(source))):
-            self._files = PictureFiles(Path(source), self.rate, fps is not None)
-            self.frames = self._files.frames
-            self._has_pauses = self._files.is_animation
-            return
-        with ExitStack() as on_failure:
-            self._container = container = on_failure.enter_context(open_container(source, gpu))
-            stream = video_stream(container, self.name)
-            on_failure.pop_all()
-        self.audio = list(container.streams.audio)
-        self.seconds = container.duration / av.time_base if container.duration and container.duration > 0 else None
-        if self._listing is None:
-            # A relay of a file may state that file's length. A download also has a size, an index or a playlist.
-            is_whole = (container.size or 0) > 0 or stream.frames or container.format.name == "hls"
-            self.live = not (self.seconds and is_whole and _DOWNLOAD.match(source))
-        else:  # An SDP file or a playlist without an end lies on the disk, but leads to a live stream.
-            self.live = container.format.name in ("sdp", "hls") and not self.seconds
-        self.rate = stream.guessed_rate if stream.guessed_rate and stream.guessed_rate <= 1000 else self.rate
-        usual, mean = stream.base_rate, stream.average_rate
-        self._has_pauses = not (usual and mean and abs(mean / usual - 1) < 0.01)
-        self.frames = stream.frames or (round(self.seconds * self.rate) if self.seconds else None)
-        self._reader = ContainerReader(container, self.name, self.rate, self.live)
+        rate = Fraction(fps or DEFAULT_FRAME_RATE).limit_denominator(1001)
+        self._reader: ContainerReader | _ImageReader
+        if is_folder(location) or (is_file(location) and is_image_file(Path(location))):
+            self._reader = _ImageReader(Path(location), rate, video_wanted=fps is not None)
+        else:
+            self._reader = ContainerReader(location, rate, gpu)
+        self.live = self._reader.live
 
     def __enter__(self) -> "Source":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._container:
-            self._container.close()
+        self._reader.close()
 
     def limit_to(self, start: float | None, duration: float | None) -> None:
-        """Before `read`: keep only this part, in seconds from the input's beginning."""
-        if not start and duration is None:
-            return
-        self._excerpt = excerpt = Excerpt(self.name, start, duration, self.rate)
-        self.frames = excerpt.frames_of(self.frames)
-        if not start or self.live or not (self._container and self._reader):
-            return
-        is_indexed = self._listing and self._container.format.name.startswith(_INDEXED_FORMATS)
-        # Only the first picture says for certain where an input begins.
-        with Source(self._location) as scout:
-            assert scout._reader
-            first = scout._reader.time_of_first_picture()
-            excerpt.input_origin = self._origin(first)
-            # Early enough for reordered frames, the deinterlacer and sound.
-            self._reader.decode_from = decode_from = float(excerpt.input_origin) + start - max(1, 4 / float(self.rate))
-            if decode_from > first and is_indexed:
-                earlier = scout._reader.key_frame_before(decode_from) - 0.5
-                if earlier > first:
-                    self._reader.seek(earlier)
+        """Keep only `duration` seconds, from `start` seconds into the input. Call this before `read`."""
+        if start or duration is not None:
+            self._excerpt = Excerpt(self.name, start, duration, self._reader.rate)
+            if start:
+                self._reader.skip_to(self._excerpt)
 
-    def header(self, first: Picture, with_sound: bool) -> Header:
-        forms = None
-        if self._container and not self.live:
-            if not with_sound or self._container.format.name not in CHANGEABLE_FORMATS:
-                forms = {}
-            elif self._listing:
-                forms = forms_of(str(self._path))
+    def read(self, with_audio: bool = False) -> Iterator[Frame | Audio]:
+        """Yield the frames and audio packets, and raise an InputError if the input was incomplete or has changed."""
+        try:
+            with closing(self._reader.read(with_audio)) as items:
+                if self._excerpt:
+                    tracks = [stream.index for stream in self._reader.audio] if with_audio else []
+                    yield from self._excerpt.select(items, tracks, self._reader.find_origin)
+                else:
+                    yield from items
+        except (InputError, OSError):
+            self._check_unchanged()  # If the input has changed, that is the real cause of the error.
+            raise
+        self._check_unchanged()
+
+    def frames(self, start: float = 0) -> Generator[Frame, None, None]:
+        """Yield only the frames, from `start` seconds into a video file.
+
+        This seeks more quickly than `limit_to`, but less exactly: in a broadcast, the first frame may come later.
+        """
+        first_time = -math.inf
+        if start and isinstance(self._reader, ContainerReader):
+            first_time = self._reader.seek_from_start(start)
+        for item in self.read():
+            if isinstance(item, Frame) and item.seconds >= first_time - item.time_base / 2:
+                yield item
+
+    def header(self, first: Frame, with_audio: bool) -> Header:
+        """Describe the input, once its `first` frame has been read."""
+        reader, excerpt = self._reader, self._excerpt
         return Header(
             name=self.name,
             live=self.live,
-            rate=self._files.rate if self._files else self.rate,
-            has_pauses=self._has_pauses,
-            frames=self.frames,
-            audio=self.audio,
-            sound_forms=forms,
+            rate=reader.rate,
+            has_pauses=reader.has_pauses,
+            frames=excerpt.estimate_frames(reader.frames) if excerpt else reader.frames,
+            audio=reader.audio,
+            audio_formats=reader.audio_formats(with_audio),
             first=first,
-            origin=self._excerpt.origin if self._excerpt else self._origin(first.pts * first.time_base),
-            excerpt=self._excerpt,
+            origin=excerpt.origin if excerpt else reader.find_origin(first.pts * first.time_base),
+            excerpt=excerpt,
             notes=self.notes,
             damaged_frames=self.damaged_frames,
         )
 
-    def _origin(self, first_picture: Fraction) -> Fraction:
-        """The time at which the input begins, given that of its first picture."""
-        if not self._container:
-            return Fraction(0)
-        if self.live:
-            return first_picture
-        starts = [
-            stream.start_time * stream.time_base
-            for stream in self.audio
-            if stream.start_time is not None and stream.time_base and stream.codec_context
-        ]
-        return start_of(first_picture, starts, has_flag(self._container, Flags.ts_discont))
-
     def damaged_frames(self) -> int:
-        """Among those that were read so far."""
-        return self._reader.damaged_frames() if self._reader else 0
+        """Return how many of the frames read so far were concealed."""
+        return self._reader.damaged_frames()
 
     def notes(self) -> list[str]:
-        """What was concealed or left out so far, as sentences for the user."""
-        if count := self.damaged_frames():
-            return [f"{self.name} has {count} damaged frame{'s' * (count > 1)}, concealed as a player does."]
-        return self._files.notes if self._files else []
+        """Return warnings about what has been concealed, left out or decoded in software so far."""
+        return self._reader.notes()
 
-    def pictures(self, start: float = 0) -> Generator[Picture, None, None]:
-        """Every frame in order, from `start` seconds into a video. For sampling: a broadcast may begin later."""
-        first_time = -math.inf
-        if start and self._container and self._reader:
-            first_time = start + (self._container.start_time or 0) / av.time_base
-            self._reader.seek(first_time)
-        for item in self.read():
-            if isinstance(item, Picture) and item.seconds >= first_time - item.time_base / 2:
-                yield item
-
-    def read(self, with_sound: bool = False) -> Iterator[Picture | Sound]:
-        """The pictures, with the audio packets among them. It ends with an error if the input was short or changed."""
-        with self._unchanged(), closing(self._read(with_sound)) as items:
-            if self._excerpt:
-                tracks = [stream.index for stream in self.audio if with_sound]
-                yield from self._excerpt.select(self._noting_the_origin(items, self._excerpt), tracks)
-            else:
-                yield from items
-
-    def _noting_the_origin(self, items: Iterator[Picture | Sound], excerpt: Excerpt) -> Iterator[Picture | Sound]:
-        for item in items:
-            if excerpt.input_origin is None and isinstance(item, Picture):
-                excerpt.input_origin = self._origin(item.pts * item.time_base)
-            yield item
-
-    def _read(self, with_sound: bool) -> Generator[Picture | Sound, None, None]:
-        if self._files:
-            yield from self._files.read(float(self._excerpt.start) if self._excerpt else 0)
-            return
-        assert self._reader
-        yield from self._reader.read(with_sound)
-        if self._path and self._listing:
-            with self._path.open("rb") as file:
-                if has_broken_blocks(file):
-                    raise damaged(self.name)
-
-    def _list(self) -> Listing | None:
-        """None for a pipe, a device, a URL, or a file that is gone."""
+    def _list_files(self) -> Listing | None:
+        """Return None for a pipe, a device, a URL, or a file that no longer exists."""
         try:
-            return listing_of(self._path) if self._path and (self._path.is_file() or self._path.is_dir()) else None
+            return listing_of(Path(self._location)) if is_file(self._location) or is_folder(self._location) else None
         except OSError:
             return None
 
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        def check() -> None:
-            if self._listing and not self.live and self._list() != self._listing:
-                raise InputError(f"{self.name} changed while it was read. Run again once it is complete.")
+    def _check_unchanged(self) -> None:
+        if self._listing and not self.live and self._list_files() != self._listing:
+            raise InputError(f"{self.name} changed while it was read. Run again once it is complete.")
 
-        try:
-            yield
-        except (InputError, OSError):
-            check()  # A change is the better explanation of any damage.
-            raise
-        check()
+
+class _ImageReader:
+    """Reads a photo, a folder of images, or a WebP or AVIF animation, with the same interface as `ContainerReader`."""
+
+    live = False
+
+    def __init__(self, path: Path, rate: Fraction, video_wanted: bool) -> None:
+        self._path, self._video_wanted = path, video_wanted
+        self._is_folder = path.is_dir()
+        self._files = files_of(path)
+        if not self._files:
+            raise InputError(f"There are no images in {path}. Check the path.")
+        for file in self._files:
+            if not file.is_file():  # Opening a named pipe would block for ever.
+                raise InputError(not_a_plain_file(file))
+        self._is_animation = not self._is_folder and is_animation(path)
+        self._first_index = 0
+        self._notes = describe_other_media(path) if self._is_folder else []
+        self.rate = rate
+        self.frames = None if self._is_animation else len(self._files)
+        self.has_pauses = self._is_animation
+        self.audio: list[av.AudioStream] = []
+
+    def close(self) -> None:
+        """No file stays open between frames, except within `read`, which closes it."""
+
+    def find_origin(self, first_frame: Fraction) -> Fraction:
+        return Fraction(0)
+
+    def audio_formats(self, with_audio: bool) -> None:
+        return None
+
+    def damaged_frames(self) -> int:
+        return 0  # A damaged image is an error, and is never concealed.
+
+    def notes(self) -> list[str]:
+        return self._notes
+
+    def skip_to(self, excerpt: Excerpt) -> None:
+        # The last image is always read, so that the error for too late a start can say when the input ends.
+        self._first_index = min(int(float(excerpt.start) * self.rate), len(self._files) - 1)
+
+    def read(self, with_audio: bool) -> Generator[Frame, None, None]:
+        return self._read_animation() if self._is_animation else self._read_files()
+
+    def _read_animation(self) -> Generator[Frame, None, None]:
+        millisecond = Fraction(1, 1000)
+        pts = 0
+        for pixels, duration in read_animation(self._path):
+            if pts == 0:
+                self.rate = 1 / (duration * millisecond)
+            yield Frame(_to_av_frame(pixels), pts, duration, time_base=millisecond, pixel_aspect=Fraction(1))
+            pts += duration
+
+    def _read_files(self) -> Generator[Frame, None, None]:
+        are_photos = self._is_folder and not is_sequence(self._files, self._video_wanted)
+        for index in range(self._first_index, len(self._files)):
+            path = self._files[index]
+            if self._is_folder and is_animation(path):
+                raise InputError(f"{path} is an animation, not a single frame. Move it away, or give -o DIR/.")
+            av_frame = _to_av_frame(read_still(path))
+            pages = read_info(path).pages
+            if pages > 1:
+                self._notes.append(f"{path} contains {pages} images, and only the first or main one is processed.")
+            yield Frame(
+                av_frame,
+                pts=index,
+                duration=1,
+                time_base=1 / self.rate,
+                pixel_aspect=Fraction(1),
+                name=path.stem if self._is_folder else "",
+                stands_alone=are_photos,
+            )
+
+
+def _to_av_frame(rgb: np.ndarray) -> av.VideoFrame:
+    frame = av.VideoFrame(rgb.shape[1], rgb.shape[0], "gbrp")
+    frame.colorspace, frame.color_range = RGB, FULL
+    green, blue, red = planes(frame)
+    red[:], green[:], blue[:] = rgb[..., 0], rgb[..., 1], rgb[..., 2]
+    return frame

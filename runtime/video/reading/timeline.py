@@ -1,6 +1,7 @@
-"""Repairing timestamps, so that time runs forwards and sound stays with its picture.
+"""Repairing timestamps, so that time runs forwards and the audio stays in sync with the video.
 
-A camera that restarts, or two recordings joined, send the clock back. All tracks must then move by the same amount.
+Timestamps jump back where a camera restarts or two recordings are joined. All tracks must then be shifted by the same
+offset. Times in this module are in seconds, except for `next_pts`.
 """
 
 import math
@@ -9,20 +10,19 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Generic, TypeVar
 
-Item = TypeVar("Item")
+Packet = TypeVar("Packet")
 
-# In seconds.
-JITTER = 1.0  # A track may step back by this much without a restart of the clock.
-KEY_FRAME_JITTER = 0.1  # No reordering of frames reaches across a key frame, so less is enough there.
-LEAD_IN = 0.2  # An audio codec may start this long before zero, with samples that are not played.
-LONGEST_PAUSE = 60.0  # In a broadcast or a live source, a longer gap in all tracks is a jump of the clock.
+_JITTER = 1.0  # A track's timestamps may step back by this much without it counting as a clock reset.
+_KEY_FRAME_JITTER = 0.1  # Frames are never reordered across a key frame, so there a smaller step is a reset.
+_AUDIO_PRIMING = 0.2  # An audio codec may start this long before zero, with samples that are not played.
+_MAX_PAUSE = 60.0  # In a broadcast or a live source, a longer gap in all tracks is a clock reset.
 
 
 @dataclass(frozen=True)
-class Timed(Generic[Item]):
-    """A packet. `time` is when it is decoded and `end` when it is no longer shown, in seconds."""
+class TimedPacket(Generic[Packet]):
+    """A packet with its decoding `time`, and the time at which its presentation ends."""
 
-    item: Item
+    packet: Packet
     track: int
     time: float | None
     end: float = 0
@@ -30,87 +30,102 @@ class Timed(Generic[Item]):
 
 
 @dataclass
-class _Track(Generic[Item]):
-    shift: float
-    restarts: int  # How many of the clock's restarts the shift accounts for.
-    latest: float = -math.inf  # The latest time so far, with the shift.
-    previous: Timed[Item] | None = None
-    doubtful: Timed[Item] | None = None
+class _Track(Generic[Packet]):
+    offset: float
+    resets: int  # The number of clock resets that the offset accounts for.
+    latest: float = -math.inf  # The latest time so far, with the offset added.
+    previous: TimedPacket[Packet] | None = None
+    suspect: TimedPacket[Packet] | None = None  # A packet whose timestamp jumped. It waits for the next packet.
 
 
-class Timeline(Generic[Item]):
-    """`may_leap` is for broadcasts and live sources, whose clock may also jump forwards."""
+class Timeline(Generic[Packet]):
+    """Finds the offset for each packet. `may_jump_ahead` is for broadcasts and live sources, whose clock can do so."""
 
-    def __init__(self, may_leap: bool) -> None:
-        self._longest_pause = LONGEST_PAUSE if may_leap else math.inf
-        self._tracks: dict[int, _Track[Item]] = {}
-        self._shift, self._restarts = 0.0, 0
-        self._end: float | None = None  # Of all tracks, with their shifts.
+    def __init__(self, may_jump_ahead: bool) -> None:
+        self._max_pause = _MAX_PAUSE if may_jump_ahead else math.inf
+        self._tracks: dict[int, _Track[Packet]] = {}
+        self._offset = 0.0  # The offset since the latest reset. A track adopts it when it reaches that reset.
+        self._resets = 0
+        self._end: float | None = None  # The latest end in any track, with the offset added.
 
-    def repair(self, packets: Iterable[Timed[Item]]) -> Iterator[tuple[Item, float]]:
-        """Each packet with the seconds to add to its timestamps. Each track keeps its order."""
-        for packet in packets:
-            track = self._tracks.setdefault(packet.track, _Track(self._shift, self._restarts))
-            yield from self._settle_doubt(track, packet.time)
-            if packet.time is None:
-                yield packet.item, track.shift
-            elif track.previous and not _follows(packet.time, track.previous, track.previous.end):
-                track.doubtful = packet  # The next packet tells one wrong timestamp from a jump of the clock.
+    def repair(self, packets: Iterable[TimedPacket[Packet]]) -> Iterator[tuple[Packet, float]]:
+        """Yield each packet with the seconds to add to its timestamps. Each track's packets keep their order."""
+        for timed in packets:
+            track = self._tracks.setdefault(timed.track, _Track(self._offset, self._resets))
+            yield from self._release_suspect(track, timed.time)
+            if timed.time is None:
+                yield timed.packet, track.offset
+            elif track.previous and not _follows(timed.time, track.previous, track.previous.end):
+                track.suspect = timed  # Only the next packet can tell one wrong timestamp from a clock reset.
             else:
-                yield self._place(track, packet)
+                yield timed.packet, self._offset_for(track, timed)
         for track in self._tracks.values():
-            yield from self._settle_doubt(track, None)
+            yield from self._release_suspect(track, None)
 
-    def _settle_doubt(self, track: _Track[Item], next_time: float | None) -> Iterator[tuple[Item, float]]:
-        packet, previous, track.doubtful = track.doubtful, track.previous, None
-        if packet is None:
+    def _release_suspect(self, track: _Track[Packet], next_time: float | None) -> Iterator[tuple[Packet, float]]:
+        suspect, previous = track.suspect, track.previous
+        if suspect is None:
             return
-        assert previous and previous.time is not None and packet.time is not None
-        is_stray = (
+        track.suspect = None
+        assert previous and previous.time is not None and suspect.time is not None
+        if (
             next_time is not None
-            and _follows(next_time, previous, previous.end + packet.end - packet.time)
-            and not previous.time <= packet.time <= next_time
-        )
-        if is_stray and next_time is not None:
-            yield packet.item, track.shift + (previous.time + next_time) / 2 - packet.time
+            and _follows(next_time, previous, previous.end + suspect.end - suspect.time)
+            and not previous.time <= suspect.time <= next_time
+        ):
+            # Only this one timestamp is wrong, so the packet moves halfway between its neighbours.
+            yield suspect.packet, track.offset + (previous.time + next_time) / 2 - suspect.time
         else:
-            yield self._place(track, packet)
+            yield suspect.packet, self._offset_for(track, suspect)
 
-    def _place(self, track: _Track[Item], packet: Timed[Item]) -> tuple[Item, float]:
-        assert packet.time is not None
+    def _offset_for(self, track: _Track[Packet], timed: TimedPacket[Packet]) -> float:
+        """Return the packet's offset: its track's own, that of a reset seen in another track, or a new one."""
+        assert timed.time is not None
         if self._end is not None:
-            own, newest = packet.time + track.shift, packet.time + self._shift
-            newest_fits = track.latest - JITTER <= newest <= self._end + self._longest_pause
-            newest_is_better = own < track.latest or abs(newest - self._end) < abs(own - self._end)
-            went_back = track.latest - own > (KEY_FRAME_JITTER if packet.is_key_frame else JITTER)
-            # A track that starts far in the past has a clock of its own.
-            leapt = (own - self._end if track.previous else abs(own - self._end)) > self._longest_pause
-            if track.restarts < self._restarts and newest_fits and newest_is_better:
-                track.shift, track.restarts = self._shift, self._restarts
-            elif went_back or leapt:
-                self._shift, self._restarts = self._end - packet.time, self._restarts + 1
-                track.shift, track.restarts = self._shift, self._restarts
-        end = packet.end + track.shift
-        track.previous, track.latest = packet, max(track.latest, packet.time + track.shift)
+            own_time = timed.time + track.offset
+            adopted_time = timed.time + self._offset
+            adopting_fits = track.latest - _JITTER <= adopted_time <= self._end + self._max_pause
+            adopting_is_better = own_time < track.latest or abs(adopted_time - self._end) < abs(own_time - self._end)
+            went_back = track.latest - own_time > (_KEY_FRAME_JITTER if timed.is_key_frame else _JITTER)
+            # A new track that starts far in the past also counts, because it must have a clock of its own.
+            gap = own_time - self._end if track.previous else abs(own_time - self._end)
+            if track.resets < self._resets and adopting_fits and adopting_is_better:
+                track.offset, track.resets = self._offset, self._resets
+            elif went_back or gap > self._max_pause:
+                self._offset = self._end - timed.time
+                self._resets += 1
+                track.offset, track.resets = self._offset, self._resets
+        track.previous = timed
+        track.latest = max(track.latest, timed.time + track.offset)
+        end = timed.end + track.offset
         self._end = end if self._end is None else max(self._end, end)
-        return packet.item, track.shift
+        return track.offset
 
 
-def _follows(time: float, previous: Timed[Item], expected: float) -> bool:
-    return previous.time is not None and previous.time <= time <= expected + JITTER
+def _follows(time: float, previous: TimedPacket[Packet], expected: float) -> bool:
+    """Return whether `time` is no earlier than the previous packet, and not much later than `expected`."""
+    return previous.time is not None and previous.time <= time <= expected + _JITTER
 
 
-def start_of(first_picture: Fraction, sounds: Iterable[Fraction], may_leap: bool) -> Fraction:
-    """When a file starts: with its first picture, or with sound that comes before that. All in seconds."""
-    start = min([first_picture, *(time for time in sounds if not may_leap or first_picture - time <= LONGEST_PAUSE)])
-    return Fraction(0) if -LEAD_IN <= start < 0 <= first_picture else start
+def start_time(first_frame: Fraction, audio_starts: Iterable[Fraction], may_jump_ahead: bool) -> Fraction:
+    """Return when a file starts: at its first frame, or at any audio that comes before that."""
+    plausible = [time for time in audio_starts if not may_jump_ahead or first_frame - time <= _MAX_PAUSE]
+    start = min([first_frame, *plausible])
+    return Fraction(0) if -_AUDIO_PRIMING <= start < 0 <= first_frame else start
 
 
-def next_pts(pts: int | None, last: tuple[int, int] | None, tick: int) -> int:
-    """A decoded frame's timestamp, made later than the `last` frame's (pts, duration). `tick` is a usual duration."""
-    if pts is None:  # Raw streams have none.
-        return sum(last or (0,))
-    if last is None or pts > last[0]:
+def next_pts(pts: int | None, previous: tuple[int, int] | None, usual_duration: int) -> int:
+    """Return a decoded frame's timestamp, moved if necessary so that it is later than the previous frame's.
+
+    `previous` is that frame's timestamp and duration. All values are in the stream's time base.
+    """
+    if previous is None:
+        return pts or 0
+    previous_pts, previous_duration = previous
+    if pts is None:  # A raw stream has no timestamps.
+        return previous_pts + previous_duration
+    if pts > previous_pts:
         return pts
-    # Some files repeat a timestamp. Frames that are further behind run at double speed until they have caught up.
-    return last[0] + (1 if last[0] - pts < tick else max(last[1] // 2, 1))
+    if previous_pts - pts < usual_duration:  # Some files repeat a timestamp.
+        return previous_pts + 1
+    return previous_pts + max(previous_duration // 2, 1)  # Play at double speed until the timestamps have caught up.

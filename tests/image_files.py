@@ -1,4 +1,4 @@
-"""Making picture files that no installed library writes."""
+"""Making image files that no installed library writes."""
 
 import struct
 from fractions import Fraction
@@ -25,13 +25,13 @@ def box(kind, *parts, version=None):
 
 
 def tiled_heic(image, quarter_turns=0, primaries=1):
-    """As phones write it: a grid of HEVC tiles, here two of 64 by 64, and the turn that shows it upright."""
+    """As phones write it: a grid of HEVC tiles, here two of 64 by 64, and the rotation that makes it upright."""
     tiles = []
     for left in (0, 64):
         frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image[:, left : left + 64]), "rgb24")
         stream = encode("libx265", frame.reformat(format="yuv420p"), {"x265-params": "log-level=none:qp=4:info=0"})
-        *headers, picture = (unit.rstrip(b"\0") for unit in stream.split(b"\0\0\1")[1:])
-        tiles.append(struct.pack(">I", len(picture)) + picture)
+        *headers, coded_image = (unit.rstrip(b"\0") for unit in stream.split(b"\0\0\1")[1:])
+        tiles.append(struct.pack(">I", len(coded_image)) + coded_image)
     items = [struct.pack(">4B2H", 0, 0, 0, 1, 128, 64), *tiles]
     arrays = [struct.pack(">BHH", unit[0] >> 1, 1, len(unit)) + unit for unit in headers]
     properties = [
