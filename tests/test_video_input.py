@@ -130,6 +130,14 @@ def test_a_broadcast_recorded_from_between_key_frames_starts_at_the_next(tmp_pat
     assert_shows(path, frames[10:])
 
 
+def test_a_tag_that_is_not_utf8_is_ignored(tmp_path):
+    path = write_video(tmp_path / "a.mp4", balls(2))
+    content = path.read_bytes()
+    assert b"private" in content
+    path.write_bytes(content.replace(b"private", b"priv\xe9\xff\xfe"))
+    assert_shows(path, balls(2))
+
+
 def test_a_wrong_frame_count_in_the_header_is_ignored(tmp_path):
     def at_25_fps(stream):
         stream.time_base = stream.codec_context.time_base = Fraction(1, 25)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import av
 from av.codec.hwaccel import HWAccel
@@ -23,6 +23,8 @@ from .validation import MAX_SIDE, check_size, is_truncated
 # This decoder option stops FFmpeg from allocating a giant frame before we can check its size.
 SIZE_LIMIT = {"max_pixels": str((MAX_SIDE + 64) ** 2)}
 TIMEOUT = 15.0  # A camera or stream counts as lost after this many seconds without data.
+# By default, PyAV 17 and 18 fail on a tag that is not UTF-8. PyAV 19 accepts it, and no longer has this argument.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith(("17.", "18.")) else {}
 
 # FFmpeg detects a format from a file's content, and these formats open any file or address that the content names.
 _PLAYLIST_FORMATS = frozenset({"concat", "dash", "hls", "imf", "mlv", "sdp", "vobsub", "avisynth", "vapoursynth"})
@@ -67,8 +69,8 @@ def open_container(source: str, hwaccel: HWAccel | None = None) -> InputContaine
             format=input_format,
             options=options,
             timeout=TIMEOUT if is_remote else None,
-            metadata_errors="replace",
             hwaccel=hwaccel,
+            **_LENIENT_TAGS,
         )
         on_failure.callback(container.close)
         if is_regular_file and not is_playlist(source) and is_truncated(Path(source), container):
