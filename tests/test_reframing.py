@@ -1,4 +1,4 @@
-"""`--mode crop`: the window's size, its path on made-up maps, and whole files."""
+"""`--mode crop`: the window's size, its path on synthetic maps, and whole files."""
 
 from fractions import Fraction
 from types import SimpleNamespace
@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from runtime import Engine, InputError
+from runtime.video import reframing
 from runtime.video.cuts import with_cuts_confirmed
 from runtime.video.job import process
 from runtime.video.picture import Picture, planes
-from runtime.video.reframing import look_ahead
-from runtime.video.reframing.window import CropWindow
+from runtime.video.reframing import CropWindow, window_for
 from runtime.video.settings import Settings
 from runtime.video.stages import Mapped
 
@@ -29,7 +29,7 @@ def engine(toy):
         yield engine
 
 
-def picture(width=WIDTH, height=HEIGHT, seconds=0, duration=0.04, pixel_aspect=1, colour=0):
+def blank_frame(width=WIDTH, height=HEIGHT, seconds=0, duration=0.04, pixel_aspect=1, colour=0):
     frame = av.VideoFrame(width, height, "gbrp")
     frame.colorspace, frame.color_range = 0, 2
     for plane in planes(frame):
@@ -46,7 +46,7 @@ def discs(objects):
 
 def reframed(mapped, live=False, rate=25, aspect=None):
     header = SimpleNamespace(live=live, rate=Fraction(rate))
-    return look_ahead.reframed(mapped, Settings("crop", "mp4", aspect=aspect), header)
+    return reframing.reframed(mapped, Settings("crop", "mp4", aspect=aspect), header)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def path_of(monkeypatch):
         times = np.arange(25 * seconds) / 25 if times is None else times
         durations = np.diff(times, append=times[-1] + 0.04)
         mapped = (
-            Mapped(picture(seconds=t, duration=duration), discs(objects(t)), t == cut_at)
+            Mapped(blank_frame(seconds=t, duration=duration), discs(objects(t)), t == cut_at)
             for t, duration in zip(times, durations, strict=True)
         )
         return np.array([result.picture for result in reframed(mapped, live)])
@@ -67,23 +67,22 @@ def path_of(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("size", "pixel_aspect", "aspect", "multiple", "wanted"),
+    ("size", "pixel_aspect", "aspect", "kind", "wanted"),
     [
-        ((1920, 1080), 1, "9:16", 2, (608, 1080)),
-        ((1080, 1920), 1, "16:9", 2, (1080, 608)),
-        ((1080, 1920), 1, "1:1", 2, (1080, 1080)),
-        ((1440, 1080), Fraction(4, 3), "1:1", 2, (810, 1080)),
-        ((1920, 1080), 1, "2.39:1", 2, (1920, 804)),
-        ((97, 63), 1, "1:1", 2, (62, 62)),
-        ((97, 63), 1, "1:1", 1, (63, 63)),
-        ((853, 479), 1, "853:479", 2, (853, 479)),
-        ((854, 480), 1, "16:9", 1, (854, 480)),
-        ((50, 1), 1, "9:16", 2, (2, 1)),
+        ((1920, 1080), 1, "9:16", "mp4", (608, 1080)),
+        ((1080, 1920), 1, "16:9", "mp4", (1080, 608)),
+        ((1080, 1920), 1, "1:1", "mp4", (1080, 1080)),
+        ((1440, 1080), Fraction(4, 3), "1:1", "mp4", (810, 1080)),
+        ((1920, 1080), 1, "2.39:1", "mp4", (1920, 804)),
+        ((97, 63), 1, "1:1", "mp4", (62, 62)),
+        ((97, 63), 1, "1:1", "png", (63, 63)),
+        ((853, 479), 1, "853:479", "mp4", (853, 479)),
+        ((854, 480), 1, "16:9", "png", (854, 480)),
+        ((50, 1), 1, "9:16", "mp4", (2, 1)),
     ],
 )
-def test_the_window_is_the_largest_of_its_aspect(size, pixel_aspect, aspect, multiple, wanted):
-    ratio = Settings("crop", aspect=aspect).aspect_ratio
-    window = CropWindow.in_picture(picture(*size, pixel_aspect=pixel_aspect), ratio, multiple)
+def test_the_window_is_the_largest_of_its_aspect(size, pixel_aspect, aspect, kind, wanted):
+    window = window_for(blank_frame(*size, pixel_aspect=pixel_aspect), Settings("crop", kind, aspect=aspect))
     assert (window.width, window.height) == wanted
 
 
@@ -101,7 +100,7 @@ def test_the_window_is_the_largest_of_its_aspect(size, pixel_aspect, aspect, mul
         pytest.param(lambda t: [(5, 10)], WINDOW / 2, id="at the edge"),
     ],
 )
-def test_the_window_stays_still_on_the_right_place(path_of, objects, centre, live):
+def test_the_window_stays_still_at_the_right_position(path_of, objects, centre, live):
     path = path_of(objects, 4, live=live)
     assert np.ptp(path) == 0
     assert path[0] == pytest.approx(centre, abs=4)
@@ -121,7 +120,7 @@ def test_a_pan_follows_its_subject_and_eases_in_and_out(path_of, live, lag):
     assert np.abs(np.diff(steps)).max() < 0.2 * steps.max()  # The subject is at full speed within one frame.
 
 
-def test_in_a_file_the_window_sets_off_before_its_subject(path_of):
+def test_in_a_file_the_window_starts_moving_before_its_subject(path_of):
     path = path_of(lambda t: [(60 if t < 3 else 150, 12)])
     assert path[0] + 10 < path[74] < path[-1] - 10
     assert np.diff(path).max() < WINDOW / 10
@@ -156,12 +155,12 @@ def test_someone_taller_than_the_window_keeps_their_head(monkeypatch):
     monkeypatch.setattr(CropWindow, "cut_out", lambda window, _, offset: offset)
     saliency = np.zeros((320, 180), np.float32)
     saliency[80:110, 80:100] = saliency[110:300, 60:120] = 1
-    (result,) = reframed([Mapped(picture(180, 320), saliency, False)], aspect="16:9")
+    (result,) = reframed([Mapped(blank_frame(180, 320), saliency, False)], aspect="16:9")
     assert 50 < result.picture < 78
 
 
 @pytest.mark.parametrize("is_vertical", [False, True])
-def test_a_slow_pan_moves_by_parts_of_a_pixel_in_all_planes(is_vertical):
+def test_a_slow_pan_moves_by_sub_pixel_steps_in_all_planes(is_vertical):
     turn = np.transpose if is_vertical else np.asarray
     frame = av.VideoFrame(*((32, 128) if is_vertical else (128, 32)), "yuv420p")
     for plane in map(turn, planes(frame)):
@@ -177,18 +176,18 @@ def test_a_slow_pan_moves_by_parts_of_a_pixel_in_all_planes(is_vertical):
 @pytest.mark.parametrize(("live", "room", "most"), [(False, 1000, 50), (True, 1000, 8), (False, 5, 5)])
 def test_the_look_ahead_is_bounded_in_seconds_and_bytes(monkeypatch, live, room, most):
     monkeypatch.setattr(
-        look_ahead, "MOST_HELD_BYTES", room * sum(plane.buffer_size for plane in picture().frame.planes)
+        reframing, "MAX_BUFFERED_BYTES", room * sum(plane.buffer_size for plane in blank_frame().frame.planes)
     )
     read = []
-    mapped = (read.append(t) or Mapped(picture(seconds=t / 25), discs([]), False) for t in range(70))
-    held = [len(read) - done for done, _ in enumerate(reframed(mapped, live), 1)]
-    assert len(held) == 70
-    assert most <= max(held) <= most + 1
+    mapped = (read.append(t) or Mapped(blank_frame(seconds=t / 25), discs([]), False) for t in range(70))
+    buffered = [len(read) - done for done, _ in enumerate(reframed(mapped, live), 1)]
+    assert len(buffered) == 70
+    assert most <= max(buffered) <= most + 1
 
 
-def test_frames_that_are_held_when_a_source_fails_are_kept():
+def test_frames_that_are_buffered_when_a_source_fails_are_kept():
     def failing():
-        yield from (Mapped(picture(seconds=t / 25), discs([]), False) for t in range(5))
+        yield from (Mapped(blank_frame(seconds=t / 25), discs([]), False) for t in range(5))
         raise InputError("lost")
 
     kept = []
@@ -198,8 +197,8 @@ def test_frames_that_are_held_when_a_source_fails_are_kept():
 
 
 @pytest.mark.parametrize(("colour", "x", "is_cut"), [(0, 65, False), (200, 65, True), (0, 200, True)])
-def test_it_is_no_cut_if_colours_and_subject_go_on(colour, x, is_cut):
-    pair = [Mapped(picture(), discs([(60, 20)]), False), Mapped(picture(colour=colour), discs([(x, 20)]), True)]
+def test_it_is_no_cut_if_colours_and_subject_continue(colour, x, is_cut):
+    pair = [Mapped(blank_frame(), discs([(60, 20)]), False), Mapped(blank_frame(colour=colour), discs([(x, 20)]), True)]
     assert [mapped.after_cut for mapped in with_cuts_confirmed(pair)] == [False, is_cut]
 
 
@@ -209,7 +208,7 @@ def redness(frames):
 
 @needs_ffmpeg
 @pytest.mark.parametrize("kind", ["mp4", "webm"])
-def test_a_crop_keeps_its_subject_timestamps_pixel_aspect_and_sound(engine, tmp_path, kind):
+def test_a_crop_keeps_its_subject_timestamps_pixel_aspect_and_audio(engine, tmp_path, kind):
     def wide_pixels(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
