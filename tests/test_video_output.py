@@ -62,7 +62,7 @@ def test_a_full_range_source_keeps_its_colours(engine, video, tmp_path, name):
     assert np.abs(np.frombuffer(raw, np.uint8).reshape(64, 96, 3) - FRAMES[0].astype(int))[OUTSIDE[0]].mean() < 4
 
 
-def test_blur_spares_the_object_and_a_background_image_covers_the_frame(engine, tmp_path):
+def test_blur_keeps_the_object_sharp_and_a_background_image_covers_the_frame(engine, tmp_path):
     frame, mask = ball(width=384, height=256)
     frame[::2, :, 1] //= 2
     write_image(tmp_path / "in.png", frame)
@@ -80,7 +80,7 @@ def test_blur_spares_the_object_and_a_background_image_covers_the_frame(engine, 
 
 @needs_ffmpeg
 @pytest.mark.parametrize(("name", "decoder"), [("out.webm", "libvpx-vp9"), ("out.mov", "prores"), ("frames", "png")])
-def test_alpha_survives_and_hides_no_background(engine, video, tmp_path, name, decoder):
+def test_a_cutout_keeps_its_alpha_and_has_no_background_under_it(engine, video, tmp_path, name, decoder):
     process(video, tmp_path / name, engine, Settings("cutout", "png" if decoder == "png" else None))
     source = tmp_path / name / "%06d.png" if decoder == "png" else tmp_path / name
     raw = ffmpeg("-c:v", decoder, "-i", source, "-vsync", 0, "-pix_fmt", "rgba", "-f", "rawvideo", "-")
@@ -100,7 +100,7 @@ def test_boxes_and_motion(engine, video, tmp_path):
     assert [frame.max() > 100 for frame in read_pngs(tmp_path / "motion")] == [True] * 8 + [False]
 
 
-def test_png_masks_of_a_frame_folder_are_the_engines_under_the_frames_names(engine, data_set, tmp_path):
+def test_png_masks_match_the_engines_maps_and_keep_the_input_frames_names(engine, data_set, tmp_path):
     process(data_set / "video0/Imgs", tmp_path / "masks", engine, Settings("mask", "png", raw=True))
     assert sorted(path.name for path in (tmp_path / "masks").iterdir()) == [f"{t:05d}.png" for t in range(8)]
     assert np.abs(read_pngs(tmp_path / "masks") - 255 * np.array(list(engine.stream(FRAMES[:8])))).max() <= 1.5
@@ -136,7 +136,7 @@ def test_timestamps_aspect_size_and_audio_are_kept_and_tags_are_not(engine, tmp_
 @needs_ffmpeg
 @needs_shared
 @pytest.mark.parametrize("path", sorted((SHARED / "videos").glob("*")), ids=lambda path: path.name)
-def test_ordinary_files(engine, tmp_path, path):
+def test_real_videos_keep_their_timing_orientation_and_audio(engine, tmp_path, path):
     process(path, output := tmp_path / "out.mp4", engine, Settings(raw=True))
     before, after = probe(path), probe(output)
     assert after["times"] == pytest.approx(before["times"], abs=1e-4)
@@ -154,7 +154,7 @@ def test_ordinary_files(engine, tmp_path, path):
         assert float(after["audio"]["start_time"]) == pytest.approx(float(before["audio"]["start_time"]), abs=0.025)
 
 
-def test_nothing_is_replaced_unasked_and_an_input_never(toy, video, tmp_path):
+def test_an_output_is_replaced_only_with_overwrite_and_an_input_never(toy, video, tmp_path):
     arguments = [video, "--engine", toy, "-o"]
     (tmp_path / "out.mp4").write_bytes(b"earlier")
     (tmp_path / "link.mp4").symlink_to(video)
@@ -193,7 +193,7 @@ def long_video(once):
 
 
 @pytest.mark.parametrize("arguments", [["a.mp4"], ["a.webm"], ["a.jsonl", "--mode", "boxes"], ["a", "--format", "png"]])
-def test_a_full_disk_ends_clearly(toy, long_video, tmp_path, arguments):
+def test_a_full_disk_gives_a_one_line_error_and_leaves_nothing(toy, long_video, tmp_path, arguments):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 

@@ -1,4 +1,4 @@
-"""The speed of mam-run's pipeline at 1080p: beside its engine, and with inference left out beside plain tools.
+"""Time mam-run at 1080p against its engine alone, and without inference against a transcode and an OpenCV loop.
 
 Usage: python -m tools.video_speed --engine model.onnx --frames DIR    (a folder of frames, scaled to 1080p)
 With --rival OTHER.onnx, it instead compares refined `--mode replace` with both engines' raw one.
@@ -24,22 +24,22 @@ from runtime.spec import Spec
 from runtime.video.job import process
 from runtime.video.settings import Settings
 from runtime.video.stills.reader import read_still
-from runtime.video.writing.codecs import X264
+from runtime.video.writing.video_sink import X264
 
 
 def encode(path: Path, frames: Iterable[av.VideoFrame]) -> None:
-    """With mam-run's own codec settings."""
+    """Encode with the codec settings that mam-run uses."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", 25, X264)
         stream.width, stream.height, stream.thread_type = 1920, 1080, "AUTO"
         for frame in frames:
-            frame.pict_type = 0
+            frame.pict_type = 0  # Let the encoder choose the frame type, instead of copying the source's.
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
 
 
 def transcode(source: Path, target: Path) -> None:
-    """FFmpeg's libraries with nothing between decoder and encoder. It is the same build that mam-run uses."""
+    """Decode and encode with nothing in between, using the same FFmpeg build as mam-run."""
     with av.open(str(source)) as container:
         container.streams.video[0].thread_type = "AUTO"
         encode(target, container.decode(video=0))
@@ -67,7 +67,8 @@ def write_1080p(path: Path, images: list[np.ndarray], count: int) -> None:
 
 
 def compare_refinement(engine_path: Path, rival_path: Path, images: list[np.ndarray], work: Path) -> None:
-    write_1080p(video := work / "in.mp4", images, len(images))
+    video = work / "in.mp4"
+    write_1080p(video, images, len(images))
     with Engine(engine_path) as engine, Engine(rival_path) as rival:
 
         def replace(chosen: Engine, raw: bool) -> Callable[[], object]:
@@ -112,9 +113,9 @@ if __name__ == "__main__":
     parser.add_argument("--frames", type=Path, required=True)
     parser.add_argument("--rival", type=Path)
     args = parser.parse_args()
-    pictures = [read_still(path) for path in list_images(args.frames)]
+    frames = [read_still(path) for path in list_images(args.frames)]
     with tempfile.TemporaryDirectory() as temporary:
         if args.rival:
-            compare_refinement(args.engine, args.rival, pictures, Path(temporary))
+            compare_refinement(args.engine, args.rival, frames, Path(temporary))
         else:
-            measure_pipeline(args.engine, pictures, Path(temporary))
+            measure_pipeline(args.engine, frames, Path(temporary))

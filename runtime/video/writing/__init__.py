@@ -1,1 +1,1 @@
-"""From pictures, maps and sound to an output: a sink writes it, and `target.Target` puts it in its place."""
+"""Writing frames, saliency maps and audio. A `Sink` writes an output, and a `Target` moves it to its final path."""

@@ -1,4 +1,7 @@
-"""An output's audio tracks. Trouble with one never stops the video: the damage is left out, and a note says so."""
+"""The audio tracks of an output video, which are copied where possible and otherwise transcoded.
+
+Bad audio never stops the video. Damaged packets are dropped, and a note tells the user.
+"""
 
 import io
 import sys
@@ -14,64 +17,64 @@ from ..reading.header import Header
 from ..reading.sound_forms import SoundDecoder
 
 SAMPLE_RATE = 48000
-DRIFT = 0.1  # Seconds by which sound may stray from its timestamps before silence is added or sound is dropped.
-LONGEST_SILENCE = 60  # Seconds. In a file, a longer gap stays a gap in the timestamps.
-LONGEST_LAG = 5  # Seconds. A recording's sound that is further behind its picture has dropped out.
+BIT_RATE_PER_CHANNEL = 96000
+MAX_DRIFT = 0.1  # Seconds by which audio may differ from its timestamps before we insert silence or drop audio.
+MAX_SILENCE = 60  # Seconds. In a file, a longer gap is not filled with silence, and stays a gap in the timestamps.
+MAX_LIVE_LAG = 5  # Seconds. Live audio that is further behind the video counts as a dropout.
+MAX_AMPLITUDE = 100  # Full scale is 1. A damaged packet can decode to huge values or NaN, which the encoder rejects.
 
-# Only these are copied. A container also accepts other codecs, which players then cannot play.
+# Only these codecs are copied. The containers accept others too, but players then cannot play them.
 _PCM = ("pcm_u8", *(f"pcm_{kind}{order}" for kind in ("s16", "s24", "s32", "f32") for order in ("le", "be")))
-_COPIED = {
+_COPYABLE_CODECS = {
     "mp4": ("aac", "mp3", "ac3", "eac3", "alac", "flac", "opus"),
     "mov": ("aac", "mp3", "ac3", "eac3", "alac", *_PCM),
     "webm": ("opus", "vorbis"),
 }
 
 
-class Track:
-    """This base leaves the track out. `damaged` counts the packets that were lost."""
+class AudioTrack:
+    """Receives the packets of one input audio stream. `dropped` counts those that were damaged or out of order."""
 
-    def __init__(self) -> None:
-        self.damaged = 0
+    dropped = 0
 
     def write(self, packet: av.Packet) -> None:
         pass
 
-    def keep_up(self, seconds: float) -> None:
-        """A recording's picture has come this far."""
+    def fill_dropout(self, video_seconds: float) -> None:
+        """Add silence if a live source's audio has fallen far behind its video, which has reached this time."""
 
     def finish(self) -> None:
         pass
 
     def notes(self) -> list[str]:
-        """Each continues "Audio track 1 of a.mp4"."""
-        return ["cannot be decoded, and is left out"]
+        """Return the ends of sentences that begin like "Audio track 1 of a.mp4"."""
+        return [f"has damaged or misplaced packets, which are left out ({self.dropped})"] if self.dropped else []
 
 
-def add_track(container: OutputContainer, source: av.AudioStream, header: Header) -> Track:
+def add_audio_track(container: OutputContainer, source: av.AudioStream, header: Header) -> AudioTrack:
     if source.codec_context is None:
-        return Track()
+        return _UndecodableTrack()
     decoder = SoundDecoder(source)
-    stated = decoder.stated
-    forms = {stated} | (header.sound_forms or {}).get(source.index, set())
-    # A copied track states one form, in the output's header. A recording's sound may change its form at any time.
-    is_steady = header.sound_forms is not None and forms == {stated} and all(stated)
-    track: _Written
-    # A copy could be cut only between packets.
-    if is_steady and not header.excerpt and _takes_a_copy(container.format.name, source):
-        track = _Copied(container, container.add_stream_from_template(source, opaque=True), header.origin)
+    formats = {decoder.stated} | (header.sound_forms or {}).get(source.index, set())
+    # The output's header declares one codec, channel count and sample rate, so a copy needs these to be known and
+    # constant. A live source may change them at any time. An excerpt is not copied, since it may start mid-packet.
+    is_constant = header.sound_forms is not None and len(formats) == 1 and all(decoder.stated)
+    track: _CopiedTrack | _TranscodedTrack
+    if is_constant and not header.excerpt and _can_copy(source, container.format.name):
+        track = _CopiedTrack(container, source, header.origin)
     else:
-        track = _Encoded(container, decoder, max(form.channels for form in forms), header)
+        track = _TranscodedTrack(container, decoder, max(each.channels for each in formats), header)
     if source.language:
         track.stream.metadata["language"] = source.language
     return track
 
 
-def _takes_a_copy(kind: str, source: av.AudioStream) -> bool:
-    """A muxer refuses some rates and layouts of a codec that it knows, and with them the whole file."""
-    if source.codec_context.codec.canonical_name not in _COPIED[kind]:
+def _can_copy(source: av.AudioStream, container_format: str) -> bool:
+    if source.codec_context.codec.canonical_name not in _COPYABLE_CODECS[container_format]:
         return False
+    # A muxer rejects some sample rates and layouts of a codec that it supports, so try the stream in memory first.
     try:
-        with av.open(io.BytesIO(), "w", format=kind) as trial:
+        with av.open(io.BytesIO(), "w", format=container_format) as trial:
             trial.add_stream_from_template(source, opaque=True)
             trial.start_encoding()
     except (av.FFmpegError, ValueError):
@@ -79,118 +82,132 @@ def _takes_a_copy(kind: str, source: av.AudioStream) -> bool:
     return True
 
 
-class _Written(Track):
-    """`origin` is the input's time, in seconds, that becomes zero."""
-
-    def __init__(self, container: OutputContainer, stream: Any, origin: Fraction) -> None:
-        super().__init__()
-        self._container, self.stream, self._origin = container, stream, origin
-
+class _UndecodableTrack(AudioTrack):
     def notes(self) -> list[str]:
-        return [f"has damaged or misplaced packets, which are left out ({self.damaged})"] if self.damaged else []
+        return ["cannot be decoded, and is left out"]
 
 
-class _Copied(_Written):
-    _last_dts: int | None = None
+class _CopiedTrack(AudioTrack):
+    """Copies packets without decoding them. `origin` is the input's timestamp, in seconds, that becomes zero."""
+
+    def __init__(self, container: OutputContainer, source: av.AudioStream, origin: Fraction) -> None:
+        self._container, self._origin = container, origin
+        self.stream: Any = container.add_stream_from_template(source, opaque=True)
+        self._last_dts: int | None = None
 
     def write(self, packet: av.Packet) -> None:
         if packet.dts is None:
-            self.damaged += 1
+            self.dropped += 1
             return
-        # In the output's ticks, since two that differ in the input's may be rounded to the same.
-        scale = packet.time_base / self.stream.time_base
-        dts = round(packet.dts * scale - self._origin / self.stream.time_base)
+        # Compare timestamps in the output's time base, since two different ones may round to the same value there.
+        time_base = self.stream.time_base
+        scale = packet.time_base / time_base
+        dts = round(packet.dts * scale - self._origin / time_base)
         duration = round((packet.duration or 0) * scale)
         if self._last_dts is not None and dts <= self._last_dts:
-            if self._last_dts - dts > max(duration, DRIFT / 2 / self.stream.time_base):
-                self.damaged += 1
+            if self._last_dts - dts > max(duration, MAX_DRIFT / 2 / time_base):
+                self.dropped += 1
                 return
-            dts = self._last_dts + 1  # Recorders repeat a timestamp now and then, which muxers refuse.
-        packet.stream, packet.time_base = self.stream, self.stream.time_base
+            dts = self._last_dts + 1  # Recorders sometimes repeat a timestamp, which muxers reject.
+        packet.stream = self.stream
+        packet.time_base = time_base
         packet.dts = packet.pts = self._last_dts = dts
         packet.duration = duration
         try:
             self._container.mux(packet)
         except (av.InvalidDataError, av.error.PatchWelcomeError):
-            self.damaged += 1
+            self.dropped += 1
 
 
-class _Encoded(_Written):
-    """Sound of any rate and layout, which may change midway, becomes one unbroken track."""
+class _TranscodedTrack(AudioTrack):
+    """Resamples audio whose rate and layout may change midway, and encodes it as one continuous track."""
 
     def __init__(self, container: OutputContainer, decoder: SoundDecoder, channels: int, header: Header) -> None:
-        stream: Any = container.add_stream("libopus" if container.format.name == "webm" else "aac", SAMPLE_RATE)
-        stream.layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(channels, "stereo")
-        stream.bit_rate = 96000 * stream.channels
-        super().__init__(container, stream, header.origin)
-        self._decoder, self._live = decoder, header.live
-        self._form: tuple[str, str, int] | None = None
+        self._container, self._decoder = container, decoder
+        self._origin, self._live = header.origin, header.live
+        self.stream: Any = container.add_stream("libopus" if container.format.name == "webm" else "aac", SAMPLE_RATE)
+        self.stream.layout = {1: "mono", 6: "5.1", 8: "7.1"}.get(channels, "stereo")
+        self._channels = self.stream.channels
+        self.stream.bit_rate = BIT_RATE_PER_CHANNEL * self._channels
+        self._max_input_channels = 0
         self._resampler: av.AudioResampler | None = None
-        self._channels, self._most_channels = stream.channels, 0
-        self._position: int | None = 0 if header.live else None  # Of the next sample in the output.
-        # The samples that an excerpt keeps.
-        duration = header.excerpt and header.excerpt.duration
-        self._first = 0 if header.excerpt else -sys.maxsize
-        self._end = round(duration * SAMPLE_RATE) if duration else sys.maxsize
+        self._resampler_input: tuple[str, str, int] | None = None
+        # The output index of the next sample. In a file, the first packet's timestamp sets it.
+        self._position: int | None = 0 if header.live else None
+        # An excerpt (--start, --duration) keeps only the samples in this range.
+        self._is_excerpt = header.excerpt is not None
+        duration = header.excerpt.duration if header.excerpt else None
+        self._first_sample = 0 if header.excerpt else -sys.maxsize
+        self._end_sample = round(duration * SAMPLE_RATE) if duration else sys.maxsize
 
     def write(self, packet: av.Packet) -> None:
         for frame in self._decode(packet):
             self._encode(frame)
 
-    def keep_up(self, seconds: float) -> None:
-        # Silence written only when the sound returns would lie far from its picture in the file.
-        for frame in self._silence(round((seconds - LONGEST_LAG) * SAMPLE_RATE) - (self._position or 0)):
+    def fill_dropout(self, video_seconds: float) -> None:
+        # If we waited for the audio to return, the silence would be stored far from the video of the same time.
+        missing = round((video_seconds - MAX_LIVE_LAG) * SAMPLE_RATE) - (self._position or 0)
+        for frame in self._silence(missing):
             self._encode(frame)
 
     def finish(self) -> None:
-        for frame in (*self._decode(None), *self._drain()):
+        for frame in (*self._decode(None), *self._flush_resampler()):
             self._encode(frame)
         self._container.mux(self.stream.encode(None))
 
     def notes(self) -> list[str]:
-        mixed = [f"is mixed down from {self._most_channels} channels to {self._channels}"]
-        return super().notes() + (mixed if self._most_channels > self._channels else [])
+        notes = super().notes()
+        if self._max_input_channels > self._channels:
+            notes.append(f"is mixed down from {self._max_input_channels} channels to {self._channels}")
+        return notes
 
     def _decode(self, packet: av.Packet | None) -> Iterator[av.AudioFrame]:
-        """Frames in the output's form, and silence for what is missing."""
+        """Yield the packet's audio in the output's format. None flushes the decoder."""
         try:
             for frame in self._decoder.decode(packet):
-                time = None if frame.pts is None or packet is None else frame.pts * packet.time_base
-                yield from self._place(frame, time)
+                seconds = None if frame.pts is None or packet is None else frame.pts * packet.time_base
+                yield from self._align_and_resample(frame, seconds)
         except (av.FFmpegError, ValueError):
-            # A decoder that starts midway, for an excerpt, may fail on its first packets.
-            is_run_up = self._first == 0 and packet and (packet.pts or 0) * packet.time_base < self._origin
-            self.damaged += packet is not None and not is_run_up
+            # After a seek, the decoder may fail on its first packets. That loses nothing if they precede the excerpt.
+            is_expected = self._is_excerpt and packet and (packet.pts or 0) * packet.time_base < self._origin
+            if packet is not None and not is_expected:
+                self.dropped += 1
 
-    def _place(self, frame: av.AudioFrame, time: Fraction | None) -> Iterator[av.AudioFrame]:
-        if (form := (frame.format.name, frame.layout.name, frame.sample_rate)) != self._form:
-            yield from self._drain()
-            self._form, self._resampler = form, av.AudioResampler("fltp", self.stream.layout, SAMPLE_RATE)
-            self._most_channels = max(self._most_channels, frame.layout.nb_channels)
-        wanted = (self._position or 0) if time is None else round((time - self._origin) * SAMPLE_RATE)
-        gap = wanted - (self._position or 0)
-        # A recording's first sound is placed exactly, and later sound is allowed the jitter of its timestamps.
-        allowed = DRIFT * SAMPLE_RATE if self._position else 0
-        if self._position is None or (not self._live and gap > LONGEST_SILENCE * SAMPLE_RATE):
+    def _align_and_resample(self, frame: av.AudioFrame, seconds: Fraction | None) -> Iterator[av.AudioFrame]:
+        """Keep the audio in sync: fill a gap before `frame` with silence, or drop `frame` if its time has passed."""
+        input_format = (frame.format.name, frame.layout.name, frame.sample_rate)
+        if input_format != self._resampler_input:
+            yield from self._flush_resampler()
+            self._resampler = av.AudioResampler("fltp", self.stream.layout, SAMPLE_RATE)
+            self._resampler_input = input_format
+            self._max_input_channels = max(self._max_input_channels, frame.layout.nb_channels)
+        position = self._position or 0
+        wanted = position if seconds is None else round((seconds - self._origin) * SAMPLE_RATE)
+        gap = wanted - position
+        # A live source's first audio is placed exactly. After that, its timestamps are allowed some jitter.
+        tolerance = MAX_DRIFT * SAMPLE_RATE if position else 0
+        if self._position is None or (not self._live and gap > MAX_SILENCE * SAMPLE_RATE):
             self._position = wanted
-        elif gap < -allowed:
-            self.damaged += self._position > 0  # Sound from before a recording's first picture is no loss.
+        elif gap < -tolerance:
+            if position > 0:  # Audio from before a live source's first video frame does not count as lost.
+                self.dropped += 1
             return
-        elif gap > allowed:
+        elif gap > tolerance:
             yield from self._silence(gap)
         assert self._resampler
         frame.pts = None
         yield from self._resampler.resample(frame)
 
-    def _drain(self) -> list[av.AudioFrame]:
-        resampler, self._resampler, self._form = self._resampler, None, None
+    def _flush_resampler(self) -> list[av.AudioFrame]:
+        resampler = self._resampler
+        self._resampler = self._resampler_input = None
         return [frame for frame in resampler.resample(None) if frame] if resampler else []
 
     def _silence(self, samples: int) -> Iterator[av.AudioFrame]:
         for start in range(0, samples, SAMPLE_RATE):
-            yield self._frame_of(np.zeros((self._channels, min(samples - start, SAMPLE_RATE)), np.float32))
+            yield self._to_frame(np.zeros((self._channels, min(samples - start, SAMPLE_RATE)), np.float32))
 
-    def _frame_of(self, samples: np.ndarray) -> av.AudioFrame:
+    def _to_frame(self, samples: np.ndarray) -> av.AudioFrame:
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", self.stream.layout.name)
         frame.sample_rate = SAMPLE_RATE
         return frame
@@ -198,14 +215,15 @@ class _Encoded(_Written):
     def _encode(self, frame: av.AudioFrame) -> None:
         position = self._position or 0
         self._position = position + frame.samples
-        first, end = max(position, self._first), min(self._position, self._end)
+        first, end = max(position, self._first_sample), min(self._position, self._end_sample)
         if first >= end:
             return
         channels = [np.frombuffer(cast(bytes, plane), np.float32, frame.samples) for plane in frame.planes]
         samples = np.stack(channels[: self._channels])[:, first - position : end - position]
-        if not (np.abs(samples) < 100).all():  # A damaged packet may decode to values that make the encoder fail.
-            self.damaged += 1
+        if not (np.abs(samples) < MAX_AMPLITUDE).all():
+            self.dropped += 1
             samples[:] = 0
-        frame = self._frame_of(samples)
-        frame.pts, frame.time_base = first, Fraction(1, SAMPLE_RATE)
+        frame = self._to_frame(samples)
+        frame.pts = first
+        frame.time_base = Fraction(1, SAMPLE_RATE)
         self._container.mux(self.stream.encode(frame))

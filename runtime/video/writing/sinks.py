@@ -1,4 +1,4 @@
-"""Where pictures and their maps go. PNG files are here, video files in `video_sink`, and JSON Lines in `boxes`."""
+"""The interface of every output, and the PNG output. Video files are in `video_sink`, and JSON Lines are in `boxes`."""
 
 import os
 import time
@@ -13,13 +13,13 @@ from ..picture import RGB, planes
 from ..reading.sound import Sound
 from ..settings import Settings
 from ..stages import Mapped
-from .painter import Painter
+from .rendering import Renderer
 
-FLUSH_SECONDS = 2
+SYNC_INTERVAL = 2  # Seconds.
 
 
 class Sink:
-    """An output that is being written, by one thread. `frames` counts the pictures in it."""
+    """An output that one thread is writing. `frames` counts the frames written so far."""
 
     def __init__(self) -> None:
         self.frames = 0
@@ -31,45 +31,50 @@ class Sink:
     def _write(self, mapped: Mapped) -> None:
         raise NotImplementedError
 
-    def write_sound(self, sound: Sound) -> None:
-        """Only video files are given any."""
+    def write_audio(self, audio: Sound) -> None:
+        """Write one audio packet. Only video files receive audio."""
 
     def finish(self) -> None:
-        """Complete the output."""
+        """Write whatever is still buffered, so that the output is complete."""
 
     def close(self) -> None:
-        """Let go of the output, in whatever state. Called last, also after `finish`."""
+        """Release the output's resources. Always call this last, whether or not `finish` was called."""
 
     def notes(self) -> list[str]:
-        """What was left out or changed, as sentences for the user."""
+        """Return sentences that tell the user what was left out or changed."""
         return []
 
 
-class RegularFlush:
-    """Puts a recording on the disk every few seconds, so that a power cut takes no more than those."""
+class PeriodicSync:
+    """Syncs a live recording to disk every few seconds, which limits what a power cut can lose."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._last = file, time.monotonic()
+        self._file = file
+        self._last_sync = time.monotonic()
 
-    def when_due(self) -> None:
-        if time.monotonic() - self._last >= FLUSH_SECONDS:
+    def sync_if_due(self) -> None:
+        if time.monotonic() - self._last_sync >= SYNC_INTERVAL:
             os.fsync(self._file.fileno())
-            self._last = time.monotonic()
+            self._last_sync = time.monotonic()
 
 
 class PngSink(Sink):
-    """One file, or a folder with a file for each frame. Frames from a folder keep their names."""
+    """Writes one PNG file, or a folder with one for each frame. Frames that came from a folder keep their names."""
 
     def __init__(self, path: Path, settings: Settings, is_folder: bool, live: bool) -> None:
         super().__init__()
         self._path, self._is_folder, self._live = path, is_folder, live
-        self._paint = Painter(settings, "gbrp", RGB)
+        self._renderer = Renderer(settings, "gbrp", RGB)
         if is_folder:
             path.mkdir()
 
     def _write(self, mapped: Mapped) -> None:
-        first, *others = planes(self._paint(mapped))
-        image = cv2.merge([others[0], first, *others[1:]]) if others else first
+        channels = planes(self._renderer.render(mapped.picture, mapped.saliency))
+        if len(channels) == 1:
+            image = channels[0]
+        else:
+            green, blue, red, *alpha = channels
+            image = cv2.merge([blue, green, red, *alpha])
         name = mapped.picture.name or f"{self.frames:06d}"
         path = self._path / f"{name}.png" if self._is_folder else self._path
         content = cv2.imencode(".png", image)[1].data
@@ -83,17 +88,19 @@ class PngSink(Sink):
                 "The input has more than one frame. Give --format png and -o DIR/ for a folder of frames."
             ) from error
         except OSError:
-            path.unlink(missing_ok=True)  # A recording must not end in half a picture.
+            path.unlink(missing_ok=True)  # A live recording is kept after an error, so remove the partial file.
             raise
 
     def finish(self) -> None:
         if not self._is_folder:
             flush(self._path)
-        elif not self._live and (count := sum(1 for _ in self._path.iterdir())) != self.frames:
-            raise InputError(f"Another program left {count} of {self.frames} frames in {self._path}. Run again.")
+        elif not self._live:  # Another program may take a live recording's frames away as they appear.
+            count = sum(1 for _ in self._path.iterdir())
+            if count != self.frames:
+                raise InputError(f"Another program left {count} of {self.frames} frames in {self._path}. Run again.")
 
     def close(self) -> None:
-        self._paint.close()
+        self._renderer.close()
 
     def notes(self) -> list[str]:
-        return self._paint.notes()
+        return self._renderer.notes()

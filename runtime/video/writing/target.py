@@ -1,8 +1,9 @@
-"""An output's place: what may be replaced there, and the replacing itself."""
+"""An output's final path: checking what may be replaced there, and moving the finished output into place."""
 
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,25 +12,28 @@ from ...images import IMAGE_SUFFIXES
 from ..reading.locations import is_folder, is_local, real_path
 from ..reading.stamps import files_of
 
-_REPLACED = "replaced"
+_BACKUP = "replaced"  # The name that the previous output has in the temporary folder.
 
 
 @dataclass(frozen=True)
 class Target:
-    """A file, or a folder of PNG frames."""
+    """The path of an output file, or of a folder of PNG frames.
+
+    In the methods, `scratch` is a temporary folder on the same file system, which the caller deletes afterwards.
+    """
 
     path: Path
     is_folder: bool
     overwrite: bool
 
     def check(self, inputs: Iterable[str | None]) -> None:
-        """Refuse to change one of `inputs`, or to replace what the user did not ask to have replaced."""
+        """Raise if the output would change one of `inputs`, or replace something without the user's consent."""
         for source in inputs:
-            if source and is_local(source) and would_change(self.path, Path(source)):
+            if source and is_local(source) and _would_change(self.path, Path(source)):
                 raise InputError(f"Writing {self.path} would change the input {source}. Choose another output.")
-        self._check_what_is_there()
+        self._check_existing_output()
 
-    def _check_what_is_there(self) -> None:
+    def _check_existing_output(self) -> None:
         path = self.path
         if not (path.is_symlink() or path.exists()):
             return
@@ -43,45 +47,46 @@ class Target:
         if not self.overwrite and not is_empty_folder:
             raise InputError(f"{path} exists. Add --overwrite to replace it.")
 
-    def publish(self, draft: Path, scratch: Path) -> None:
-        """Give a finished draft the output's name."""
-        self._check_what_is_there()
+    def publish(self, temporary: Path, scratch: Path) -> None:
+        """Rename the finished output from its `temporary` path to the final one."""
+        self._check_existing_output()
         if not self.is_folder:
-            draft.replace(self.path)
+            temporary.replace(self.path)
             return
-        self.make_way(scratch)  # A rename cannot replace a folder that holds files.
+        self.make_way(scratch)  # A rename cannot replace a folder that contains files.
         try:
-            draft.rename(self.path)
+            temporary.rename(self.path)
         except OSError:
-            if os.path.lexists(scratch / _REPLACED):
-                (scratch / _REPLACED).rename(self.path)
+            self._restore_backup(scratch)
             raise
 
     def make_way(self, scratch: Path) -> None:
-        """Move what is being replaced into `scratch`, with which it is removed in the end."""
+        """Move the previous output, if there is one, into `scratch`."""
         if os.path.lexists(self.path):
-            self.path.rename(scratch / _REPLACED)
+            self.path.rename(scratch / _BACKUP)
 
     def put_back(self, scratch: Path) -> None:
-        """Undo `make_way`, and remove the empty recording that was begun since."""
+        """Delete a live recording that has no frames, and restore the output that `make_way` moved."""
         if self.is_folder:
             shutil.rmtree(self.path, ignore_errors=True)
         else:
             self.path.unlink(missing_ok=True)
-        if os.path.lexists(scratch / _REPLACED):
-            (scratch / _REPLACED).rename(self.path)
+        self._restore_backup(scratch)
+
+    def _restore_backup(self, scratch: Path) -> None:
+        if os.path.lexists(scratch / _BACKUP):
+            (scratch / _BACKUP).rename(self.path)
 
 
-def would_change(output: Path, source: Path) -> bool:
+def _would_change(output: Path, source: Path) -> bool:
     """Whether replacing `output` would destroy `source` or its frames, or writing it would add a frame to `source`."""
-    try:
+    with suppress(OSError, ValueError):
         if output.samefile(source):
             return True
-    except (OSError, ValueError):
-        pass
     output, source = real_path(output), real_path(source)
     if output in source.parents or (output.parent == source and output.suffix.lower() in IMAGE_SUFFIXES):
         return True
-    # A folder of frames may hold links to frames that lie elsewhere.
+    # A folder of frames may contain symbolic links to the output, or to files in it.
     frames = files_of(source) if os.path.lexists(output) and is_folder(str(source)) else []
-    return any(output in (real := real_path(frame), real.parent) for frame in frames if frame.is_symlink())
+    linked_files = (real_path(frame) for frame in frames if frame.is_symlink())
+    return any(output in (file, file.parent) for file in linked_files)

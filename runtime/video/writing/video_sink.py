@@ -1,128 +1,274 @@
-"""A video file with the source's timestamps, pixel aspect and audio, and none of its tags."""
+"""Encoding an MP4, MOV or WebM file with the source's timestamps, pixel aspect ratio and audio, but not its tags."""
 
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import av
+from av.codec.codec import UnknownCodecError
+from av.codec.hwaccel import HWAccel
 
-from ...errors import InputError
+from ...cuda.driver import Device
+from ...errors import BackendError, InputError
 from ..picture import BT601, BT709, LIMITED, RGB
 from ..reading.header import Header
 from ..reading.sound import Sound
-from ..settings import Settings
+from ..settings import MAP_MODES, Settings
 from ..stages import Mapped
-from .audio import add_track
-from .codecs import choose_codec, muxer_options, without_delay, without_reordering
-from .painter import Painter
-from .sinks import RegularFlush, Sink
-from .webm_aspect import PLACEHOLDER, has_placeholder, set_pixel_aspect
+from .audio import add_audio_track
+from .rendering import Renderer
+from .sinks import PeriodicSync, Sink
 
-_MILLISECOND = Fraction(1, 1000)
+X264 = {"preset": "veryfast", "crf": "18"}
+# A saliency map is flat except at its edges, so a motion search gains little and would take cores from a CPU engine.
+X264_MAPS = {"preset": "ultrafast", "crf": "18", "x264-params": "cabac=1:deblock=0,0"}
+# This is constant quality with no target bit rate. NVENC defaults to the Main profile, so ask for High, as x264 uses.
+NVENC = {"preset": "p4", "profile": "high", "rc": "vbr", "cq": "19", "b": "0"}
+VP9 = {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6", "row-mt": "1"}
+# A fixed quantiser skips the ProRes encoder's slow search for a bit rate.
+PRORES = {"profile": "4444", "flags": "+qscale", "global_quality": "472"}
+# A live recording turns off the encoder's buffering, since buffered frames are lost if the process is killed.
+LOW_LATENCY = {
+    "libx264": {"tune": "zerolatency"},
+    "h264_nvenc": {"bf": "0", "delay": "0"},
+    "libvpx-vp9": {"lag-in-frames": "0"},
+}
+
+# Before PyAV 18, `add_stream` has no `hwaccel` argument, so FFmpeg creates a CUDA context for each NVENC encoder.
+CAN_SHARE_CUDA_CONTEXT = int(av.__version__.partition(".")[0]) >= 18
+
+ASPECT_PLACEHOLDER = "mamaspect"  # See `set_webm_pixel_aspect`.
+# These are Matroska (EBML) elements. Each starts with a two-byte ID and a one-byte length.
+_PLACEHOLDER_ELEMENT = b"\x53\x6e\x89" + ASPECT_PLACEHOLDER.encode()
+_DISPLAY_WIDTH, _DISPLAY_HEIGHT = b"\x54\xb0\x83", b"\x54\xba\x83"
+_WEBM_HEADER_BYTES = 4096  # The video track is described first, well within this many bytes.
+
+
+@dataclass(frozen=True)
+class _Codec:
+    name: str
+    layout: str  # The pixel format to render in.
+    options: dict[str, str]
+    pixel_format: str | None = None  # The encoder's pixel format, if it does not accept the rendered one.
 
 
 class VideoSink(Sink):
-    """From a live source, the file plays at every moment while it is written."""
+    """Writes a video file. With a live source, the file is playable at every moment while it is being written.
+
+    `gpu` is the index of the GPU whose NVENC encoder to try for H.264, or None to encode on the CPU.
+    """
 
     def __init__(self, path: Path, settings: Settings, header: Header, gpu: int | None) -> None:
         super().__init__()
-        kind, first = str(settings.format), header.first
-        self._name, self._size = header.name, (first.frame.width, first.frame.height)
-        self._shown = f"The crop of {header.name}" if settings.mode == "crop" else header.name
-        codec = choose_codec(kind, settings.mode, *self._size, gpu)
-        codec = without_delay(codec) if header.live else codec
-        codec = without_reordering(codec) if header.has_pauses else codec
-        matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
-        self._paint = Painter(settings, codec.layout, matrix)
-        self._origin, self._live = header.origin, header.live
-        self._time_base = _MILLISECOND if kind == "webm" else first.time_base
-        self._durations: dict[int, int] = {}
+        first = header.first
+        is_webm = settings.format == "webm"
+        self._path, self._settings, self._header = path, settings, header
+        self._size = (first.frame.width, first.frame.height)
+        self._matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
+        self._time_base = Fraction(1, 1000) if is_webm else first.time_base
+        self._needs_aspect_patch = is_webm and first.pixel_aspect != 1
+        self._durations: dict[int, int] = {}  # By timestamp, for the frames that are still in the encoder.
         self._last_pts: int | None = None
-        self._webm_aspect = first.pixel_aspect if kind == "webm" else Fraction(1)
-        self._cut_back_to: int | None = None
+        self._last_good_size: int | None = None  # The file's size before a write failed.
+        self._encoder_notes: list[str] = []
+        # NVENC allocates GPU memory. Inside `with device`, that cannot break a CUDA graph capture in another thread.
+        self._device: Device | nullcontext[None] = nullcontext()
 
-        self._container = av.open(f"file:{path}", "w", format=kind, container_options=muxer_options(kind, header.live))
-        self._video: Any = self._container.add_stream(codec.name, header.rate, codec.options)
-        self._video.time_base = self._time_base
-        encoder: Any = self._video.codec_context
+        codec = _software_codec(settings, *self._size)
+        self._renderer = Renderer(settings, codec.layout, self._matrix)
+        uses_nvenc = gpu is not None and codec.name == "libx264" and self._try_nvenc(gpu)
+        if not uses_nvenc:
+            self._open_encoder(codec)
+        try:
+            if self._needs_aspect_patch:
+                self._stream.metadata["title"] = ASPECT_PLACEHOLDER
+            self._audio = {stream.index: add_audio_track(self._container, stream, header) for stream in header.audio}
+            self._container.start_encoding()
+            # Keep our own handle to the file, because a live recording may be renamed while it is being written.
+            self._file = path.open("rb+", buffering=0)
+        except BaseException:
+            self._close_encoder()
+            raise
+        self._sync = PeriodicSync(self._file) if header.live else None
+        if self._needs_aspect_patch:
+            set_webm_pixel_aspect(self._file, *self._size, first.pixel_aspect)
+
+    def _try_nvenc(self, gpu: int) -> bool:
+        """Open NVENC in the CUDA context that the engine uses. If that fails, note the cause and return False."""
+        width, height = self._size
+        fallback = f"{self._header.name} is encoded on the CPU, because NVENC"
+        if width % 2 or height % 2:
+            self._encoder_notes.append(f"{fallback} is only used for even sizes, and the output is {width}x{height}.")
+            return False
+        # `current_ctx` borrows the context that is current in this thread. FFmpeg's `primary_ctx` would fail, because
+        # it insists on scheduling flags that differ from those of the engine's already active primary context.
+        hwaccel = HWAccel("cuda", str(gpu), options={"current_ctx": "1"})
+        codec = _Codec("h264_nvenc", "yuv420p", NVENC | {"gpu": str(gpu)})
+        try:
+            with Device(gpu) as device:
+                self._open_encoder(codec, **({"hwaccel": hwaccel} if CAN_SHARE_CUDA_CONTEXT else {}))
+        except UnknownCodecError:
+            cause = "is missing from this build of FFmpeg. Install PyAV's wheel, or give --no-hardware."
+        except BackendError as error:
+            cause = f"needs CUDA. {error}"
+        except av.FFmpegError as error:
+            cause = (
+                f"did not open on cuda:{gpu} ({error.strerror}). Check that the GPU has an encoder that supports "
+                f"{width}x{height} and has a free session, or give --no-hardware."
+            )
+        else:
+            self._device = device
+            return True
+        self._encoder_notes.append(f"{fallback} {cause}")
+        return False
+
+    def _open_encoder(self, codec: _Codec, **stream_arguments: Any) -> None:
+        """Create the container and open its video encoder. No file exists yet, so a failed attempt leaves nothing."""
+        header, first = self._header, self._header.first
+        options = dict(codec.options)
+        if header.live:
+            options |= LOW_LATENCY.get(codec.name, {})
+        if header.has_pauses:
+            options["bf"] = "0"  # With B-frames at a variable frame rate, an MP4's durations do not sum to its length.
+        container_format = str(self._settings.format)
+        muxer_options = _muxer_options(container_format, header.live)
+        container = av.open(f"file:{self._path}", "w", format=container_format, container_options=muxer_options)
+        stream: Any = container.add_stream(codec.name, header.rate, options, **stream_arguments)
+        encoder = stream.codec_context
+        stream.time_base = encoder.time_base = self._time_base
         encoder.width, encoder.height = self._size
-        encoder.pix_fmt, encoder.time_base = codec.pixel_format or self._paint.pixel_format, self._time_base
-        encoder.colorspace, encoder.color_range = matrix, LIMITED
+        encoder.pix_fmt = codec.pixel_format or self._renderer.pixel_format
+        encoder.colorspace, encoder.color_range = self._matrix, LIMITED
         encoder.color_primaries, encoder.color_trc = first.frame.color_primaries, first.frame.color_trc
-        encoder.sample_aspect_ratio, encoder.thread_type = first.pixel_aspect, "AUTO"
-        if self._webm_aspect != 1:
-            self._video.metadata["title"] = PLACEHOLDER
-        self._tracks = {stream.index: add_track(self._container, stream, header) for stream in header.audio}
-        self._container.start_encoding()
-        # We keep the file open too, since a recording may be renamed while it runs.
-        self._file = path.open("rb+", buffering=0)
-        self._flush = RegularFlush(self._file) if header.live else None
-        if self._webm_aspect != 1:
-            set_pixel_aspect(self._file, *self._size, self._webm_aspect)
+        encoder.sample_aspect_ratio = first.pixel_aspect
+        encoder.thread_type = "AUTO"
+        encoder.open()
+        self._container, self._stream = container, stream
 
-    def write_sound(self, sound: Sound) -> None:
-        with self._whole_or_not_at_all():
-            self._tracks[sound.track].write(sound.packet)
+    def write_audio(self, audio: Sound) -> None:
+        with self._rollback_on_error():
+            self._audio[audio.track].write(audio.packet)
 
     def _write(self, mapped: Mapped) -> None:
-        picture = mapped.picture
-        if (size := (picture.frame.width, picture.frame.height)) != self._size:
+        frame, header = mapped.picture, self._header
+        height, width = frame.shape
+        if (width, height) != self._size:
+            name = f"The crop of {header.name}" if self._settings.mode == "crop" else header.name
             raise InputError(
-                f"{self._shown} changes size from {self._size[0]}x{self._size[1]} to {size[0]}x{size[1]} at "
-                f"{picture.seconds:.2f} s, and a video file has one size. Use --format png, or scale it first."
+                f"{name} changes size from {self._size[0]}x{self._size[1]} to {width}x{height} at "
+                f"{frame.seconds:.2f} s, and a video file has one size. Use --format png, or scale it first."
             )
-        frame = self._paint(mapped)
-        pts = round((picture.pts * picture.time_base - self._origin) / self._time_base)
-        frame.pts = self._last_pts = pts if self._last_pts is None else max(pts, self._last_pts + 1)
-        frame.time_base = self._time_base
-        self._durations[frame.pts] = max(round(picture.duration * picture.time_base / self._time_base), 1)
-        with self._whole_or_not_at_all():
-            self._encode(frame)
-            if self._live:
-                for track in self._tracks.values():
-                    track.keep_up(picture.seconds - self._origin)
-        if self._flush:
-            self._flush.when_due()
+        rendered = self._renderer.render(frame, mapped.saliency)
+        pts = round((frame.pts * frame.time_base - header.origin) / self._time_base)
+        if self._last_pts is not None:
+            pts = max(pts, self._last_pts + 1)  # Timestamps must still increase after rounding.
+        rendered.pts = self._last_pts = pts
+        rendered.time_base = self._time_base
+        self._durations[pts] = max(round(frame.duration * frame.time_base / self._time_base), 1)
+        with self._rollback_on_error():
+            self._encode(rendered)
+            if header.live:
+                for track in self._audio.values():
+                    track.fill_dropout(frame.seconds - header.origin)
+        if self._sync:
+            self._sync.sync_if_due()
 
     def _encode(self, frame: av.VideoFrame | None) -> None:
-        for packet in self._video.encode(frame):
+        """Encode and write a frame. None flushes the encoder."""
+        with self._device:
+            packets = self._stream.encode(frame)
+        for packet in packets:
             packet.duration = self._durations.pop(packet.pts, 0)
             self._container.mux(packet)
 
     @contextmanager
-    def _whole_or_not_at_all(self) -> Iterator[None]:
-        """If the disk fills within this block, the file is later cut back to what it was before."""
+    def _rollback_on_error(self) -> Iterator[None]:
+        """If a write in this block fails, as on a full disk, make `close` truncate the file to its present size."""
         size = os.fstat(self._file.fileno()).st_size
         try:
             yield
         except OSError:
-            self._cut_back_to = self._cut_back_to or size
+            self._last_good_size = self._last_good_size or size
             raise
 
     def finish(self) -> None:
-        with self._whole_or_not_at_all():
+        with self._rollback_on_error():
             self._encode(None)
-            for track in self._tracks.values():
+            for track in self._audio.values():
                 track.finish()
             self._container.close()
-        if self._webm_aspect != 1 and has_placeholder(self._file):  # FFmpeg has written the tracks once more.
-            set_pixel_aspect(self._file, *self._size, self._webm_aspect)
+        # When FFmpeg closes the file it may write the track list again, which brings the placeholder back.
+        if self._needs_aspect_patch and _PLACEHOLDER_ELEMENT in _read_webm_header(self._file):
+            set_webm_pixel_aspect(self._file, *self._size, self._header.first.pixel_aspect)
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._paint.close()
+        self._close_encoder()
+        with self._file, suppress(OSError):
+            if self._last_good_size is not None:  # A partial fragment would make a live recording a damaged file.
+                self._file.truncate(self._last_good_size)
+
+    def _close_encoder(self) -> None:
+        self._renderer.close()
         with suppress(av.FFmpegError):
             self._container.close()
-        with self._file, suppress(OSError):
-            if self._cut_back_to is not None:  # Half a fragment would make a recording a damaged file.
-                self._file.truncate(self._cut_back_to)
+        # PyAV frees an encoder with its last reference. NVENC has few sessions, and must not outlive its CUDA context.
+        with self._device:
+            self._stream = None
 
     def notes(self) -> list[str]:
-        return self._paint.notes() + [
-            f"Audio track {number} of {self._name} {note}."
-            for number, track in enumerate(self._tracks.values(), 1)
-            for note in track.notes()
-        ]
+        notes = self._encoder_notes + self._renderer.notes()
+        for number, track in enumerate(self._audio.values(), 1):
+            notes += [f"Audio track {number} of {self._header.name} {note}." for note in track.notes()]
+        return notes
+
+
+def _software_codec(settings: Settings, width: int, height: int) -> _Codec:
+    if settings.format == "webm":
+        return _Codec("libvpx-vp9", "yuv420p", VP9)
+    if settings.mode == "cutout":
+        return _Codec("prores_ks", "yuv444p", PRORES, "yuva444p10le")
+    layout = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # H.264 needs even sides for subsampled chroma.
+    return _Codec("libx264", layout, X264_MAPS if settings.mode in MAP_MODES else X264)
+
+
+def _muxer_options(container_format: str, live: bool) -> dict[str, str]:
+    """A live recording is written in one-second fragments, which play without an index at the end of the file."""
+    # The muxer waits at most half a second for an audio track that has stopped, and writes each packet at once.
+    low_latency = {"flush_packets": "1", "max_interleave_delta": "500000"}
+    if container_format == "webm":  # WebM is always flushed, because its header is patched on disk.
+        return low_latency | {"cluster_time_limit": "1000"} if live else {"flush_packets": "1"}
+    if live:  # A hybrid fragmented file becomes an ordinary one when it is closed.
+        return low_latency | {"movflags": "+hybrid_fragmented+empty_moov", "frag_duration": "1000000"}
+    return {"movflags": "+faststart", "movie_timescale": "90000"}
+
+
+def set_webm_pixel_aspect(file: IO[bytes], width: int, height: int, aspect: Fraction) -> None:
+    """Patch the pixel aspect ratio into a WebM header, since PyAV cannot pass it to the muxer.
+
+    The video track must be named ASPECT_PLACEHOLDER. That name takes twelve bytes, and so do the DisplayWidth and
+    DisplayHeight elements that replace it, so the rest of the file does not move.
+    """
+    scale = (width * aspect).limit_denominator(200).denominator  # Both sides are scaled up to whole numbers.
+    display_width, display_height = round(width * aspect * scale), height * scale
+    if not (0 < display_width < 2**24 and 0 < display_height < 2**24):
+        raise InputError(f"WebM cannot store the pixel aspect ratio {aspect}. Choose mov or png.")
+    display = _DISPLAY_WIDTH + display_width.to_bytes(3, "big") + _DISPLAY_HEIGHT + display_height.to_bytes(3, "big")
+    # After the name come the track's other fields, the Video element's ID (E0), its length, and PixelWidth (B0).
+    pattern = re.escape(_PLACEHOLDER_ELEMENT) + rb"(.*?\xe0)([\x80-\xf0])(?=\xb0)"
+    match = re.search(pattern, _read_webm_header(file), re.DOTALL)
+    if not match:
+        raise BackendError("This FFmpeg's WebM header has no room for a pixel aspect ratio. Choose mov or png.")
+    other_fields, video_length = match[1], match[2][0]
+    file.seek(match.start())
+    file.write(other_fields + bytes([video_length + len(display)]) + display)
+
+
+def _read_webm_header(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read(_WEBM_HEADER_BYTES)
