@@ -1,6 +1,6 @@
 """Several cameras on one engine, under asyncio. Each prints its number and the box around its object, for each frame.
 
-Usage: python examples/async_cameras.py model.plan 0 1 street.mp4    (cameras' numbers, files or URLs)
+Usage: python examples/async_cameras.py model.plan 0 1 street.mp4    (camera numbers, files or URLs)
 """
 
 import asyncio
@@ -14,11 +14,14 @@ from runtime import Engine
 
 
 async def frames(source: str) -> AsyncIterator[np.ndarray]:
-    """This stands for whatever pushes frames to your app, such as a WebRTC track or a message queue."""
+    """Replace this with whatever pushes frames to your app, such as a WebRTC track or a message queue."""
     capture = await asyncio.to_thread(lambda: cv2.VideoCapture(int(source) if source.isdigit() else source))
     if not capture.isOpened():
         raise OSError("Cannot open that camera, file or URL.")
-    while (frame := (await asyncio.to_thread(capture.read))[1]) is not None:
+    while True:
+        has_frame, frame = await asyncio.to_thread(capture.read)
+        if not has_frame:
+            return
         yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
 
 

@@ -1,4 +1,4 @@
-"""Follow the salient object in a camera's picture. With an engine from `mam-export --stream`, it lags by one frame.
+"""Follow the salient object in a camera's video. With an engine from `mam-export --stream`, it lags by one frame.
 
 Usage: python examples/camera.py model.plan 0    (a camera's number, a file or a URL)
 """
@@ -16,7 +16,10 @@ def frames(source: str) -> Iterator[np.ndarray]:
     capture = cv2.VideoCapture(int(source) if source.isdigit() else source)
     if not capture.isOpened():
         sys.exit("Cannot open that camera, file or URL.")
-    while (frame := capture.read()[1]) is not None:
+    while True:
+        has_frame, frame = capture.read()
+        if not has_frame:
+            return
         yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
 
 

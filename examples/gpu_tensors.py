@@ -15,7 +15,7 @@ with Engine(sys.argv[1]) as engine:
     maps = torch.from_dlpack(engine(clips))
     print(tuple(maps.shape), maps.device)
 
-    # As a GPU decoder gives them: any size, and often one plane for each colour.
+    # A GPU decoder gives frames of any size, and often with one plane for each colour.
     decoded = torch.randint(256, (6, 3, 720, 1280), dtype=torch.uint8, device=engine.device)
     for saliency in engine.stream(frame.permute(1, 2, 0) for frame in decoded):
         mask = torch.from_dlpack(saliency) > 0.5

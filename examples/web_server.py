@@ -11,7 +11,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-# A small file can hold a giant picture. With this, set before its import, OpenCV refuses one from its header alone.
+# A small file can decode to a huge image. If this is set before OpenCV is imported, it refuses one from its header.
 os.environ["OPENCV_IO_MAX_IMAGE_PIXELS"] = "25000000"
 
 import cv2
@@ -19,18 +19,19 @@ import numpy as np
 
 from runtime import Engine, MamError
 
-MOST_BYTES = 20_000_000
+MAX_BYTES = 20_000_000
+MAX_SIDE = 16384
 slots = threading.Semaphore(4)  # Further requests wait unread, so that memory does not grow with their number.
 
 
 class Handler(BaseHTTPRequestHandler):
-    timeout = 30  # Seconds, after which a silent client loses its slot.
+    timeout = 30  # A client that is silent for this many seconds loses its slot.
 
     def do_POST(self) -> None:
         length = self.headers.get("Content-Length", "")
         if not length.isdecimal():
             return self.send_error(411, "Give the image's size in bytes as Content-Length")
-        if len(length) > 20 or not 0 < int(length) <= MOST_BYTES:
+        if len(length) > 20 or not 0 < int(length) <= MAX_BYTES:
             return self.send_error(413, "Post an image of at most 20 MB")
         with slots:
             content = self.rfile.read(int(length))
@@ -45,8 +46,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(413, "Post an image of at most 25 megapixels")
         if image is None:
             return self.send_error(400, "That is not an image")
-        if max(image.shape) > 16384:
-            return self.send_error(413, "Post an image of at most 16384 pixels a side")
+        if max(image.shape) > MAX_SIDE:
+            return self.send_error(413, f"Post an image of at most {MAX_SIDE} pixels a side")
         try:
             saliency = engine.predict(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), refine=True)
         except MamError as error:

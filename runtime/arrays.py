@@ -1,4 +1,4 @@
-"""Pixels and maps live in host memory or on a GPU, and most of the runtime treats both alike."""
+"""Array types, checks of a caller's arrays, and `Memory`, which lets the runtime treat host and GPU arrays alike."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .cuda.array import DeviceArray
+from .errors import InputError
 
 Array = np.ndarray | DeviceArray
 Map = NDArray[np.float32]
@@ -25,22 +26,22 @@ class DLPackArray(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 
-Pixels = DLPackArray | ArrayLike  # Their type does not say where they are, so neither does that of their maps.
+Pixels = DLPackArray | ArrayLike  # These may be in either memory, so the type of their maps is not known statically.
 
 
 class Memory(Protocol):
-    """Makes and copies one of the two kinds of array. Each operation is complete when it returns."""
+    """Allocates and copies arrays in host memory, or on one GPU. Each operation is complete when it returns."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, for_caller: bool = False) -> Array:
-        """`for_caller` marks an array that leaves the engine."""
+        """Allocate an array. Set `for_caller` if it will be returned to the engine's caller."""
 
     def concatenate(self, parts: Sequence[Any], target: Any) -> None:
-        """Copy the values of `parts`, which have one shape, into `target`."""
+        """Copy the values of `parts`, which all have the same shape, into `target`."""
 
     def zero(self, target: Any) -> None: ...
 
     def read_rows(self, frames: Any, count: int) -> np.ndarray:
-        """(N, S, S, 3) -> (N, count, S, 3) in host memory: the middle row of each of `count` equal bands."""
+        """Copy the `middle_rows` of frames (N, S, S, 3) to a host array (N, count, S, 3)."""
 
 
 class HostMemory:
@@ -58,4 +59,23 @@ class HostMemory:
 
 
 def middle_rows(height: int, count: int) -> np.ndarray:
+    """The index of the middle row in each of `count` equal horizontal bands."""
     return (2 * np.arange(count) + 1) * height // (2 * count)
+
+
+def as_host_array(pixels: Any) -> np.ndarray:
+    try:
+        return np.asarray(pixels)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError("The frames do not form one array. Give uint8 RGB frames of one size.") from error
+
+
+def check_host_frame(pixels: Any) -> np.ndarray:
+    frame = as_host_array(pixels)
+    check_frame_layout(frame.dtype, frame.shape)
+    return frame
+
+
+def check_frame_layout(dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    if dtype != np.uint8 or len(shape) != 3 or shape[2] != 3 or 0 in shape:
+        raise InputError(f"A frame is {dtype} {shape}. Give uint8 RGB (height, width, 3), not normalised.")

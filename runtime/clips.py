@@ -1,4 +1,4 @@
-"""How a shot is cut into clips."""
+"""Splitting a shot into the clips that a clip engine takes."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -10,42 +10,48 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Clip(Generic[Item]):
-    """Four frames, of which the first `kept` take their maps from this clip. `ends` marks a shot's last clip."""
+    """Four frames. The first `kept` of them take their maps from this clip, and the rest from the next one."""
 
     frames: list[Item]
     kept: int
-    ends: bool = False
+    ends_shot: bool = False
 
 
-class Cutter(Generic[Item]):
-    """Cuts a shot as the authors cut a video: clips that do not overlap, and a last one on the final four frames.
+class ClipSplitter(Generic[Item]):
+    """Splits a shot as the paper's authors do: into clips that do not overlap, and a last one on the final four frames.
 
-    The last clip's maps replace earlier ones, so a clip is given out only once the four frames after it have arrived.
-    With `for_pairs`, each clip starts on the last frame of the one before, so that every pair of neighbours lies within
-    one clip. `kept` then counts pairs.
+    The last clip's maps replace earlier ones, so a clip is returned only once the four frames after it have arrived.
+
+    `for_pairs` is for motion maps. Each clip then starts on the last frame of the previous one, so that every pair of
+    neighbouring frames lies within one clip, and `kept` counts pairs.
     """
 
     def __init__(self, for_pairs: bool = False) -> None:
-        self._shared = int(for_pairs)
-        self._step = CLIP_FRAMES - self._shared
-        self._held: list[Item] = []
+        self._overlap = int(for_pairs)
+        self._stride = CLIP_FRAMES - self._overlap
+        self._frames: list[Item] = []
 
     def push(self, frame: Item) -> list[Clip[Item]]:
-        self._held.append(frame)
-        return [self._take(self._step)] if len(self._held) == CLIP_FRAMES + self._step else []
+        self._frames.append(frame)
+        return [self._take(self._stride)] if len(self._frames) == CLIP_FRAMES + self._stride else []
 
     def flush(self) -> list[Clip[Item]]:
-        """End the shot."""
-        extra = len(self._held) - CLIP_FRAMES
-        clips = [self._take(self._step if self._shared else extra)] if extra > 0 else []
-        last, self._held = self._held, []
-        return [*clips, Clip(padded(last), len(last) - self._shared, ends=True)] if last else []
+        """End the shot, and return its remaining clips."""
+        clips = []
+        extra = len(self._frames) - CLIP_FRAMES
+        if extra > 0:
+            clips.append(self._take(self._stride if self._overlap else extra))
+        if self._frames:
+            clips.append(Clip(padded(self._frames), len(self._frames) - self._overlap, ends_shot=True))
+        self._frames = []
+        return clips
 
     def _take(self, kept: int) -> Clip[Item]:
-        clip, self._held = Clip(self._held[:CLIP_FRAMES], kept), self._held[kept:]
+        clip = Clip(self._frames[:CLIP_FRAMES], kept)
+        del self._frames[:kept]
         return clip
 
 
 def padded(frames: list[Item]) -> list[Item]:
-    """Filled up to a clip with the last frame. No map changes by it, as a clip's last frame is its own neighbour."""
+    """Repeat the last frame to fill a clip. No map changes, because a clip's last frame is its own successor anyway."""
     return frames + frames[-1:] * (CLIP_FRAMES - len(frames))

@@ -1,4 +1,4 @@
-"""What a forked process inherits from an open library, whose threads and GPU state did not come with it."""
+"""Handling a fork. The child inherits a library's objects, but not the threads and GPU state that they depend on."""
 
 import ctypes
 import os
@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 
 def after_fork(function: Callable[[], None]) -> Callable[[], None]:
-    """A decorator: call `function` in each child that this process forks."""
+    """A decorator that has `function` called in each child that this process forks."""
     if hasattr(os, "register_at_fork"):  # Windows does not fork.
         os.register_at_fork(after_in_child=function)
     return function
 
 
 def never_free(inherited: object) -> None:
-    """Not even at exit, where a library would wait for ever for its threads to end."""
+    """Leak an object on purpose. Its destructor would wait for ever, even at exit, for threads that the child lacks."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))

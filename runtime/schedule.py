@@ -1,27 +1,28 @@
-"""The order of an engine's runs, for a batch of clips and for frames that come one by one."""
+"""Scheduling an engine's runs, for a batch of clips and for frames that arrive one by one."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from .arrays import Array, Memory
-from .clips import CLIP_FRAMES, Clip, Cutter
+from .clips import CLIP_FRAMES, Clip, ClipSplitter
 from .session import Session, Wait
 
-Tag = TypeVar("Tag")
+Tag = TypeVar("Tag")  # Any value of the caller's that goes in with a frame or clip, and comes back with its result.
 
 
 class Mapper(Protocol[Tag]):
-    """Turns the frames of a video into maps at the network's size, in order. Each comes back with its frame's tag.
+    """Turns the frames of a video into maps at the network's size, in order.
 
-    The work is done while a result is iterated, so read each to its end before the next call.
+    The methods work while their results are iterated, so read each result to its end before the next call.
     """
 
-    def push(self, pixels: Array, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Any]]:
-        """Take a frame (S, S, 3), and give the maps that are now complete. No frame sees across a cut."""
+    def push(self, frame: Any, tag: Tag, after_cut: bool = False, /) -> Iterator[tuple[Tag, Any]]:
+        """Take a frame (S, S, 3), and give the maps that are now complete. No map depends on frames across a cut."""
 
     def flush(self) -> Iterator[tuple[Tag, Any]]:
         """Give the remaining maps. The next frame starts a new video."""
@@ -29,7 +30,7 @@ class Mapper(Protocol[Tag]):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`memory` holds the pixels and the maps. `output` is saliency or motion."""
+    """Runs an engine for one `output`, "saliency" or "motion", on pixels and maps that are in `memory`."""
 
     session: Session
     memory: Memory
@@ -39,24 +40,26 @@ class Schedule:
         return _StreamMapper(self) if self.session.spec.stream else _ClipMapper(self)
 
     def run_clips(self, clips: Array, maps: Array) -> None:
-        """Fill `maps` (B, ., S, S) from `clips` (B, 4, S, S, 3)."""
+        """Fill `maps` (B, T, S, S) from `clips` (B, 4, S, S, 3). T is 4 for saliency and 3 for motion."""
         spec = self.session.spec
         if spec.stream:
-            self._run_as_videos(clips, dict.fromkeys(range(len(clips)), [False] * (CLIP_FRAMES - 1)), maps)
+            no_cuts = [False] * (CLIP_FRAMES - 1)
+            self._run_as_videos(clips, dict.fromkeys(range(len(clips)), no_cuts), maps)
             return
         waits: list[Wait] = []
         cuts: list[list[bool]] = []
         for start in range(0, len(clips), spec.max_batch):
             batch = slice(start, start + spec.max_batch)
             waits.append(self.session.submit({"clips": clips[batch]}, {self.output: maps[batch]}))
-            if spec.has_key_frames:  # Few clips have a cut, so the search goes on while the GPU runs them all.
+            # Few clips have a cut, so search while the GPU runs them all, and afterwards run those few again.
+            if spec.has_key_frames:
                 cuts += self._find_cuts(clips[batch])
         for wait in waits:
             wait()
-        self._run_as_videos(clips, {index: found for index, found in enumerate(cuts) if any(found)}, maps)
+        self._run_as_videos(clips, {index: flags for index, flags in enumerate(cuts) if any(flags)}, maps)
 
     def start(self, clips: Sequence[Sequence[Array]]) -> tuple[Wait, Array]:
-        """Start one run on clips of four frames each. The maps (B, ., S, S) are complete after the wait."""
+        """Start one run on clips of four frames each. The maps (B, T, S, S) are complete after the wait."""
         spec = self.session.spec
         with self.session.use():
             pixels = self.memory.empty(spec.inputs["clips"].at(len(clips)), np.uint8)
@@ -68,47 +71,51 @@ class Schedule:
         with self.session.use():
             return self.memory.empty((self.session.spec.size, self.session.spec.size))
 
-    def no_motion(self) -> Array:
+    def zero_map(self) -> Array:
+        result = self.new_map()
         with self.session.use():
-            self.memory.zero(result := self.new_map())
+            self.memory.zero(result)
         return result
 
     def _find_cuts(self, clips: Array) -> list[list[bool]]:
         """For each clip, whether there is a cut between each pair of neighbouring frames."""
-        from .scenes import cuts_in_clips  # OpenCV takes longer to import than all the rest.
+        from . import scenes  # It needs OpenCV, which takes longer to import than all the rest.
 
+        frames = clips.reshape((len(clips) * CLIP_FRAMES, *clips.shape[2:]))
         with self.session.use():
-            return cuts_in_clips(clips, self.memory)
+            thumbnails = scenes.read_thumbnails(frames, self.memory)
+        by_clip = (thumbnails[start : start + CLIP_FRAMES] for start in range(0, len(frames), CLIP_FRAMES))
+        return [[scenes.is_cut_between_thumbnails(*pair) for pair in pairwise(clip)] for clip in by_clip]
 
     def _run_as_videos(self, clips: Array, cuts: dict[int, list[bool]], maps: Array) -> None:
-        """Fill the maps of the clips that `cuts` names, by running each as a video with those cuts."""
-        mapper = self.mapper()
-
-        def results() -> Iterator[tuple[int, Array]]:
-            for index, found in cuts.items():
-                for pixels, after_cut in zip(_items(_item(clips, index)), [True, *found], strict=True):
-                    yield from mapper.push(pixels, index, after_cut)
-            yield from mapper.flush()
-
+        """Fill the maps of some clips by running each as a video. `cuts` maps their indices to their cut flags."""
         parts = []
-        for index, result in results():
+        for index, result in self._map_frames(clips, cuts):
             parts.append(result)
             if len(parts) == CLIP_FRAMES:
-                with self.session.use():  # A video's last frame has a motion map, and a clip's has none.
+                with self.session.use():
+                    # A video's last frame has a motion map, but a clip's does not, so the slice drops it.
                     self.memory.concatenate(parts[: maps.shape[1]], _item(maps, index))
                 parts = []
 
+    def _map_frames(self, clips: Array, cuts: dict[int, list[bool]]) -> Iterator[tuple[int, Array]]:
+        mapper = self.mapper()
+        for index, flags in cuts.items():
+            for pixels, after_cut in zip(_items(_item(clips, index)), [True, *flags], strict=True):
+                yield from mapper.push(pixels, index, after_cut)
+        yield from mapper.flush()
+
 
 class ClipQueue(Generic[Tag]):
-    """Gathers clips into batches, and keeps as many runs under way as the back end can overlap."""
+    """Gathers clips into batches, and keeps as many runs in flight as the back end can overlap."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._batch: list[tuple[Sequence[Array], Tag]] = []
-        self._under_way: deque[tuple[Wait, Array, list[Tag]]] = deque()
+        self._in_flight: deque[tuple[Wait, Array, Sequence[Tag]]] = deque()
 
     def push(self, clip: Sequence[Array], tag: Tag) -> Iterator[tuple[Tag, Any]]:
-        """Give the maps (., S, S) of the clips that are now complete, each with its tag."""
+        """Give the maps (T, S, S) of the clips that are now complete, each with its tag."""
         self._batch.append((clip, tag))
         if len(self._batch) == self._schedule.session.spec.max_batch:
             yield from self._start_batch()
@@ -116,35 +123,38 @@ class ClipQueue(Generic[Tag]):
     def flush(self) -> Iterator[tuple[Tag, Any]]:
         if self._batch:
             yield from self._start_batch()
-        while self._under_way:
+        while self._in_flight:
             yield from self._finish_oldest()
 
     def _start_batch(self) -> Iterator[tuple[Tag, Array]]:
-        batch, self._batch = self._batch, []
-        self._under_way.append((*self._schedule.start([clip for clip, _ in batch]), [tag for _, tag in batch]))
-        if len(self._under_way) == self._schedule.session.depth:
+        clips, tags = zip(*self._batch, strict=True)
+        self._batch = []
+        wait, maps = self._schedule.start(clips)
+        self._in_flight.append((wait, maps, tags))
+        if len(self._in_flight) == self._schedule.session.depth:
             yield from self._finish_oldest()
 
     def _finish_oldest(self) -> Iterator[tuple[Tag, Array]]:
-        wait, maps, tags = self._under_way.popleft()
+        wait, maps, tags = self._in_flight.popleft()
         wait()
         return zip(tags, _items(maps), strict=True)
 
 
 class _ClipMapper(Generic[Tag]):
-    """A clip engine's `Mapper`."""
+    """The `Mapper` for a clip engine."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._is_motion = schedule, schedule.output == "motion"
-        self._cutter = Cutter[tuple[Array, Tag]](for_pairs=self._is_motion)
+        self._schedule = schedule
+        self._is_motion = schedule.output == "motion"
+        self._splitter = ClipSplitter[tuple[Array, Tag]](for_pairs=self._is_motion)
         self._queue = ClipQueue[Clip[tuple[Array, Tag]]](schedule)
 
     def push(self, pixels: Array, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Array]]:
-        ended = self._cutter.flush() if after_cut else []
-        return self._run(ended + self._cutter.push((pixels, tag)))
+        ended = self._splitter.flush() if after_cut else []
+        return self._run(ended + self._splitter.push((pixels, tag)))
 
     def flush(self) -> Iterator[tuple[Tag, Array]]:
-        yield from self._run(self._cutter.flush())
+        yield from self._run(self._splitter.flush())
         yield from self._by_frame(self._queue.flush())
 
     def _run(self, clips: list[Clip[tuple[Array, Tag]]]) -> Iterator[tuple[Tag, Array]]:
@@ -155,49 +165,54 @@ class _ClipMapper(Generic[Tag]):
         for clip, maps in done:
             tags = [tag for _, tag in clip.frames]
             yield from zip(tags[: clip.kept], _items(maps), strict=False)
-            if self._is_motion and clip.ends:
-                yield tags[-1], self._schedule.no_motion()
+            if self._is_motion and clip.ends_shot:
+                yield tags[-1], self._schedule.zero_map()
 
 
 class _StreamMapper(Generic[Tag]):
-    """A stream engine's `Mapper`. A step encodes one frame, and decodes an earlier one from the states."""
+    """The `Mapper` for a stream engine. Each step encodes one frame, and decodes an earlier one from saved features."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._delay = schedule, 2 if schedule.output == "motion" else 1
+        self._schedule = schedule
+        self._delay = 2 if schedule.output == "motion" else 1  # The steps until a frame's map is decoded.
         with schedule.session.use() as backend:
-            self._states = [backend.state() for _ in range(3)]
+            self._states = [backend.state() for _ in range(3)]  # A ring buffer with the last three frames' features.
         self._waiting: deque[Tag] = deque()
-        self._last: Array | None = None
+        self._last_frame: Array | None = None
         self._steps = 0
 
     def push(self, pixels: Array, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Array]]:
         if after_cut:
             yield from self.flush()
         self._waiting.append(tag)
-        self._last = pixels
+        self._last_frame = pixels
         yield from self._step(pixels)
 
     def flush(self) -> Iterator[tuple[Tag, Array]]:
-        if self._last is not None:
-            yield from self._step(self._last)  # The last frame is its own successor.
-        self._last, self._steps = None, 0
-        if self._waiting:  # It has nothing to move towards.
-            yield self._waiting.popleft(), self._schedule.no_motion()
+        if self._last_frame is not None:
+            yield from self._step(self._last_frame)  # The last frame is its own successor.
+        self._last_frame = None
+        self._steps = 0
+        if self._waiting:  # Only the last frame's motion map is left, and that frame has nothing to move towards.
+            yield self._waiting.popleft(), self._schedule.zero_map()
 
     def _step(self, pixels: Array) -> Iterator[tuple[Tag, Array]]:
-        t, states, schedule = self._steps, self._states, self._schedule
+        schedule, states = self._schedule, self._states
+        step = self._steps
         self._steps += 1
-        inputs = {"frame": _as_batch(pixels), "before": states[max(t - 2, 0) % 3], "current": states[(t - 1) % 3]}
-        outputs = {"next": states[t % 3]}
-        if t < self._delay:
+        inputs = {"frame": _as_batch(pixels), "before": states[max(step - 2, 0) % 3], "current": states[(step - 1) % 3]}
+        outputs = {"next": states[step % 3]}
+        if step < self._delay:
             schedule.session.submit(inputs, outputs)
             return
         result = schedule.new_map()
-        schedule.session.submit(inputs, outputs | {schedule.output: _as_batch(result)})()
+        wait = schedule.session.submit(inputs, outputs | {schedule.output: _as_batch(result)})
+        wait()
         yield self._waiting.popleft(), result
 
 
 def _item(array: Array, index: int) -> Array:
+    """`array[index]`, for a `DeviceArray` too, which supports only slices."""
     return array[index : index + 1].reshape(array.shape[1:])
 
 
@@ -205,6 +220,6 @@ def _items(array: Array) -> Iterator[Array]:
     return (_item(array, index) for index in range(len(array)))
 
 
-def _as_batch(picture: Array) -> Array:
-    """As a stream engine's tensors are: one clip of one frame."""
-    return picture.reshape((1, 1, *picture.shape))
+def _as_batch(image: Array) -> Array:
+    """Add the batch and time axes, both of length 1, that a stream engine's tensors have."""
+    return image.reshape((1, 1, *image.shape))

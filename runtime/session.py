@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, HostMemory, Memory
 from .backends import Backend
+from .cuda.array import is_gpu_array
+from .cuda.runner import CudaRunner
 from .errors import AccuracyError, InputError
 from .forks import after_fork, never_free
 
@@ -16,20 +18,26 @@ Wait = Callable[[], None]
 
 
 class Session:
+    """Counts the threads that are using a back end, so that closing waits for them. It also checks every result."""
+
     def __init__(self, backend: Backend) -> None:
-        self.spec, self.depth, self._backend = backend.spec, backend.depth, backend
-        self._users, self._idle = 0, threading.Condition()
-        self._refusal = ""  # Why it cannot be used any more.
+        self.spec = backend.spec
+        self.depth = backend.depth
+        self._backend = backend
+        self._users = 0
+        self._idle = threading.Condition()
+        self._refusal = ""  # Once the back end cannot be used any more, this is the error message.
         self._free = weakref.finalize(self, backend.close)
         _SESSIONS.add(self)
 
     def inherit(self) -> None:
-        """In a forked child, where the back end stays the parent's to free."""
+        """Reset the session in a forked child. Only the parent may free the back end."""
         if self._free.detach():
             never_free(self._backend)
             if self._users or not self._backend.works_after_fork:
                 self._refusal = "This engine was opened before the process forked. Open one in each process."
-        self._users, self._idle = 0, threading.Condition()
+        self._users = 0
+        self._idle = threading.Condition()
 
     def close(self) -> None:
         with self._idle:
@@ -39,6 +47,7 @@ class Session:
 
     @contextmanager
     def use(self) -> Iterator[Backend]:
+        """Keep the back end open until the block ends. This raises InputError if it is closed already."""
         with self._idle:
             if self._refusal:
                 raise InputError(self._refusal)
@@ -50,9 +59,18 @@ class Session:
                 self._users -= 1
                 self._idle.notify_all()
 
+    def memory_of(self, pixels: object) -> Memory:
+        """The memory that holds `pixels`. Their maps are allocated there too."""
+        if not is_gpu_array(pixels):
+            return HostMemory()
+        if isinstance(self._backend, CudaRunner):
+            return self._backend.memory
+        raise InputError('The pixels are on a GPU and the engine on the CPU. Copy them, or pass device="cuda".')
+
     def submit(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> Wait:
         """Start a run. The returned function waits until `outputs` are filled, and fails if they are not finite."""
-        check = np.empty(self.spec.outputs["check"].at(len(next(iter(inputs.values())))), np.float32)
+        batch_size = len(next(iter(inputs.values())))
+        check = np.empty(self.spec.outputs["check"].at(batch_size), np.float32)
         with self.use() as backend:
             finish = backend.submit(inputs, {**outputs, "check": check})
 

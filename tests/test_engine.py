@@ -16,7 +16,7 @@ import runtime
 from runtime import BackendError, Engine, InputError
 from runtime.backends.pytorch import _load
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
-from runtime.clips import Cutter
+from runtime.clips import ClipSplitter
 from runtime.images import resize
 
 from .helpers import noise, python, reference
@@ -71,7 +71,7 @@ def test_the_caller_owns_the_result_and_may_give_any_strides(any_engine):
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 4, 5, 7, 8, 9, 14])
-def test_stream_cuts_a_video_as_the_authors_do(engine, small_ckpt, length):
+def test_stream_splits_a_video_as_the_authors_do(engine, small_ckpt, length):
     frames = [noise(40 + t, 90 - t, seed=t) for t in range(length)]
     small = np.array([resize(frame, 64, 64) for frame in frames])
     expected = np.zeros((length, 64, 64), np.float32)
@@ -102,19 +102,19 @@ def test_clip_engine_gives_each_frame_the_motion_towards_its_successor(toy, leng
 @seeded
 @given(st.lists(st.integers(0, 14), max_size=6), st.booleans())
 def test_every_frame_of_each_shot_is_kept_once_and_soon(lengths, for_pairs):
-    cutter = Cutter(for_pairs)
+    splitter = ClipSplitter(for_pairs)
     for length in lengths:
-        given_out = [(t, clip) for t in range(length) for clip in cutter.push(t)]
-        given_out += [(length - 1, clip) for clip in cutter.flush()]
+        returned = [(t, clip) for t in range(length) for clip in splitter.push(t)]
+        returned += [(length - 1, clip) for clip in splitter.flush()]
         kept = []
-        for newest, clip in given_out:
+        for newest, clip in returned:
             first = clip.frames[0]
             assert clip.frames == [min(first + t, length - 1) for t in range(4)]
-            assert clip.ends == (clip.frames[-1] == length - 1)
+            assert clip.ends_shot == (clip.frames[-1] == length - 1)
             assert newest - first < 8
-            if not for_pairs:  # As the authors cut: from multiples of four, and the last on the final four frames.
-                assert first == max(length - 4, 0) if clip.ends else first % 4 == 0
-            kept += clip.frames[: clip.kept] + (clip.frames[-1:] if for_pairs and clip.ends else [])
+            if not for_pairs:  # Clips start at multiples of four, except that the last covers the final four frames.
+                assert first == max(length - 4, 0) if clip.ends_shot else first % 4 == 0
+            kept += clip.frames[: clip.kept] + (clip.frames[-1:] if for_pairs and clip.ends_shot else [])
         assert kept == list(range(length))
 
 
@@ -135,7 +135,8 @@ def test_a_camera_may_reuse_its_buffer(engine):
     frames, buffer = noise(6, 64, 64), np.empty((64, 64, 3), np.uint8)
 
     def camera():
-        for buffer[:] in frames:
+        for frame in frames:
+            buffer[:] = frame
             yield buffer
 
     np.testing.assert_array_equal(list(engine.stream(camera())), list(engine.stream(frames)))
@@ -185,7 +186,7 @@ def test_motion_needs_an_export_with_it(exported):
 
 
 @pytest.mark.parametrize(("device", "error"), [("cuda:99", BackendError), ("gpu", InputError)])
-def test_a_device_that_cannot_be_had_is_an_error(toy, device, error):
+def test_a_device_that_is_not_available_is_an_error(toy, device, error):
     with pytest.raises(error):
         Engine(toy, device)
 
@@ -247,7 +248,8 @@ def test_a_forked_child_works_or_is_refused_and_always_ends(exported, library, o
 
 def test_an_engine_that_was_running_at_the_fork_is_refused_and_closes(toy):
     engine = Engine(toy, "cpu", 1, "onnxruntime")
-    (busy := engine.session.use()).__enter__()
+    busy = engine.session.use()
+    busy.__enter__()
     engine.session.inherit()
     with pytest.raises(InputError, match="forked"):
         engine(noise(4, 64, 64))

@@ -6,7 +6,7 @@ import pytest
 from runtime import InputError
 from runtime.cuda.array import DeviceArray
 from runtime.images import resize
-from runtime.resizing import HostResizer, resizer_for
+from runtime.live import HostResizer, resizer_for
 from runtime.spec import Spec
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
@@ -33,11 +33,12 @@ def test_both_resizes_match_opencv(fake, shape):
     frame = noise(*shape)
     with on_fake(fake, CLIP) as engine:
         memory = engine.backend.memory
-        pixels, had = resizer_for(memory).to_network(GpuArray(fake, frame), 288)
-        assert had == shape
+        pixels, frame_shape = resizer_for(memory).to_network(GpuArray(fake, frame), 288)
+        assert frame_shape == shape
         assert np.abs(to_host(pixels).astype(int) - resize(frame, 288, 288)).max() <= 1
         small = memory.empty((288, 288))
-        to_host(small, copy=False)[:] = values = noise(288, 288)[..., 0] / np.float32(255)
+        values = noise(288, 288)[..., 0] / np.float32(255)
+        to_host(small, copy=False)[:] = values
         np.testing.assert_allclose(
             to_host(resizer_for(memory).to_frame(small, shape)), resize(values, *shape), atol=1e-4
         )
@@ -45,10 +46,10 @@ def test_both_resizes_match_opencv(fake, shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_frame_may_have_any_strides(fake, layout):
-    whole = np.random.default_rng(0).integers(0, 256, (50, 71, 4), np.uint8)
+    bgra = np.random.default_rng(0).integers(0, 256, (50, 71, 4), np.uint8)
     with on_fake(fake, CLIP) as engine:
-        pixels, _ = resizer_for(engine.backend.memory).to_network(GpuArray(fake, whole, LAYOUTS[layout]), 32)
-        assert np.abs(to_host(pixels).astype(int) - resize(LAYOUTS[layout](whole), 32, 32)).max() <= 1
+        pixels, _ = resizer_for(engine.backend.memory).to_network(GpuArray(fake, bgra, LAYOUTS[layout]), 32)
+        assert np.abs(to_host(pixels).astype(int) - resize(LAYOUTS[layout](bgra), 32, 32)).max() <= 1
 
 
 @pytest.mark.parametrize("fake", range(2), indirect=True)
@@ -97,7 +98,7 @@ def test_wrong_gpu_frames_are_refused(fake):
         list(on_cpu(CLIP).stream([good]))
 
 
-def test_refinement_refuses_gpu_frames_and_goes_on_with_host_frames(fake):
+def test_refinement_refuses_gpu_frames_and_continues_with_host_frames(fake):
     frames = [ball(t)[0] for t in range(22)]
     with on_fake(fake, CLIP) as engine:
         live = engine.live(refine=True)
@@ -137,7 +138,7 @@ def test_closing_under_a_paused_stream_of_gpu_frames_is_safe(fake):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_resized_host_map_never_passes_one(seed):
+def test_a_resized_host_map_never_exceeds_one(seed):
     rng = np.random.default_rng(seed)
     saturated = np.minimum(rng.random((64, 64), np.float32) * 9, 1)
     shape = tuple(rng.integers(1, 900, 2))

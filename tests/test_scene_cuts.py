@@ -1,19 +1,83 @@
-"""An engine with key frames gives each frame its own shot's map, through every call and for both kinds of array."""
+"""What counts as a scene cut, and that an engine with key frames never lets a map depend on another shot."""
 
+import json
 from itertools import pairwise, product
 
+import cv2
 import numpy as np
 import pytest
 
 from runtime.arrays import HostMemory
 from runtime.scenes import is_cut
 from runtime.spec import Spec
+from runtime.video.job import process
+from runtime.video.stills.sequences import is_sequence
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
-from .helpers import ball, noise
+from .helpers import ball, noise, write_image
+from .stand_ins import discs, fake_engine
+from .videos import write_video
 
 SIZE = 96
 SHARED, LITE = Spec(SIZE, 3, motion=True, share_deep=4), Spec(SIZE, 1, motion=True, network="lite")
+
+
+def scene(seed, right=0, down=0):
+    """A 288x288 frame of a larger random image, as seen by a camera that has panned by this many pixels."""
+    image = cv2.resize(noise(18, 18, seed=seed), (576, 576), interpolation=cv2.INTER_CUBIC)
+    return image[down : down + 288, right : right + 288]
+
+
+def fade(frame, level, steps=25):
+    """The frames of a fade from a blank frame of this grey level."""
+    return [np.rint(level + (frame - float(level)) * t / steps).astype(np.uint8) for t in range(steps + 1)]
+
+
+@pytest.mark.parametrize("dimming", [1, 9])
+@pytest.mark.parametrize(("right", "down"), [(24, 0), (0, 24), (50, 31)])
+def test_a_fast_pan_is_no_cut_and_another_scene_is_one_even_in_the_dark(dimming, right, down):
+    start, panned, other = (frame // dimming for frame in (scene(0), scene(0, right, down), scene(1, right, down)))
+    assert not is_cut(start, panned)
+    assert not is_cut(panned, start)
+    assert is_cut(start, other)
+
+
+@pytest.mark.parametrize("level", [0, 255])
+def test_a_fade_is_no_cut_and_a_jump_to_a_blank_frame_is_one(level):
+    frames = fade(scene(0), level)
+    assert not any(is_cut(a, b) or is_cut(b, a) for a, b in pairwise(frames))
+    assert is_cut(frames[-1], frames[0])
+
+
+def test_a_cut_in_the_middle_of_a_fade_is_found():
+    assert is_cut(fade(scene(0), 0)[5], fade(scene(1), 0)[6])
+
+
+@pytest.mark.parametrize(("x", "expected"), [(85, False), (140, True), (210, True)])
+def test_a_subject_that_jumps_in_front_of_a_still_background_is_a_cut(x, expected):
+    before, after = (discs((288, 288), (at, 144, 70), background=scene(0))[0] for at in (80, x))
+    assert is_cut(before, after) == expected
+
+
+def test_a_fast_pan_has_motion_in_an_engine_with_key_frames():
+    clip = np.array([cv2.resize(scene(0, 24 * t), (SIZE, SIZE)) for t in range(4)])
+    assert on_cpu(LITE).motion(clip).any((1, 2)).all()
+    assert [motion.any() for motion in on_cpu(LITE).stream_motion(clip)] == [True, True, True, False]
+
+
+def test_boxes_flag_the_cut_and_neither_the_fade_nor_the_pan_before_it(tmp_path):
+    frames = [*fade(scene(0), 0, steps=10), scene(0, 24), scene(0, 48), scene(1)]
+    process(write_video(tmp_path / "in.mp4", frames), tmp_path / "out.jsonl", fake_engine())
+    lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [line["frame"] for line in lines if line["cut"]] == [13]
+
+
+def test_the_frames_of_a_fast_pan_are_a_video_and_dark_photos_are_not(tmp_path):
+    files = [tmp_path / f"{t}.png" for t in range(4)]
+    for is_pan in (True, False):
+        for t, path in enumerate(files):
+            write_image(path, scene(0, 24 * t) if is_pan else scene(t) // 9)
+        assert is_sequence(files) == is_pan
 
 
 def shot(number, length):
@@ -34,7 +98,7 @@ def alone(spec, frames, call):
 
 
 @pytest.fixture(params=["CPU", "GPU with host arrays", "GPU arrays"])
-def place(request, monkeypatch):
+def placement(request, monkeypatch):
     """How to open an engine, give it an array, and read its result."""
     if request.param == "CPU":
         yield on_cpu, np.asarray, np.asarray
@@ -50,8 +114,9 @@ def place(request, monkeypatch):
 
 @pytest.mark.parametrize("call", ["__call__", "motion"])
 @pytest.mark.parametrize("spec", [SHARED, LITE])
-def test_every_pattern_of_cuts_in_a_clip(place, spec, call):
-    (open_engine, give, read), patterns = place, list(product([False, True], repeat=3))
+def test_every_pattern_of_cuts_in_a_clip(placement, spec, call):
+    open_engine, give, read = placement
+    patterns = list(product([False, True], repeat=3))
     clips = np.array([np.concatenate(shots_of(cuts)) for cuts in patterns])
     assert [tuple(is_cut(a, b) for a, b in pairwise(clip)) for clip in clips] == patterns
     expected = np.array([np.concatenate([alone(spec, s, call) for s in shots_of(cuts)]) for cuts in patterns])
@@ -64,8 +129,8 @@ def test_every_pattern_of_cuts_in_a_clip(place, spec, call):
 
 @pytest.mark.parametrize("call", ["stream", "stream_motion"])
 @pytest.mark.parametrize("spec", [SHARED, LITE])
-def test_a_stream_is_its_shots_one_after_another(place, spec, call):
-    open_engine, give, read = place
+def test_a_stream_is_its_shots_one_after_another(placement, spec, call):
+    open_engine, give, read = placement
     shots = [shot(number, length) for number, length in enumerate([1, 6, 2, 1, 4, 5, 3])]
     expected = [result for frames in shots for result in getattr(on_cpu(spec), call)(frames)]
     with open_engine(spec) as engine:
@@ -78,7 +143,8 @@ def test_a_stream_is_its_shots_one_after_another(place, spec, call):
     [(SHARED, [0, 0, 0], [3, 1]), (SHARED, [0, 1, 0], [3, 1, 2]), (Spec(SIZE, 3), [1, 1, 1], [3, 1])],
 )
 def test_only_a_cut_in_an_engine_with_key_frames_costs_a_run(spec, cuts, runs):
-    clips, made = np.array([shot(0, 4), np.concatenate(shots_of(cuts)), shot(1, 4), shot(2, 4)]), []
+    clips = np.array([shot(0, 4), np.concatenate(shots_of(cuts)), shot(1, 4), shot(2, 4)])
+    made = []
     on_cpu(spec, made)(clips)
     assert made == runs
 
@@ -93,7 +159,7 @@ def test_of_gpu_clips_only_32_rows_a_frame_come_to_the_host(monkeypatch):
 
 
 @pytest.mark.parametrize("size", [32, 64, 288])
-def test_the_same_rows_are_judged_on_the_gpu_as_on_the_host(monkeypatch, size):
+def test_the_same_rows_are_read_on_the_gpu_as_on_the_host(monkeypatch, size):
     frames = noise(3, size, size)
     for fake in fake_driver(None, monkeypatch):
         with on_fake(fake, Spec(32)) as engine:

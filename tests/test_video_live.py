@@ -1,5 +1,7 @@
-"""A recording survives whatever ends it, and trouble with sound never stops the video."""
+"""A recording survives whatever ends it, and trouble with audio never stops the video."""
 
+import errno
+import itertools
 import json
 import resource
 import subprocess
@@ -15,6 +17,7 @@ from runtime import Engine, InputError
 from runtime.video.job import process
 from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
+from runtime.video.writing.video_sink import VideoSink
 
 from .helpers import BIN, noise
 from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, serving, sound, synthetic, write_video
@@ -37,7 +40,7 @@ def engine(toy):
 
 @pytest.fixture(scope="module")
 def broadcast(once):
-    """Ten seconds with sound and wide pixels, on a clock that started long before."""
+    """Ten seconds with audio and wide pixels, on a clock that started long before."""
 
     def make(folder):
         synthetic(folder / "a.ts", *H264, "-vf", "setsar=2", "-output_ts_offset", 90, seconds=10)
@@ -45,8 +48,8 @@ def broadcast(once):
     return (once("broadcast", make) / "a.ts").read_bytes()
 
 
-def count(path):
-    """The frames of an output, none of which may be damaged."""
+def count_frames(path):
+    """Count the frames of an output, and assert that none is damaged."""
     if path.suffix == ".jsonl":
         return len([json.loads(line) for line in path.read_text().splitlines()])
     if path.is_dir():
@@ -79,7 +82,7 @@ def test_losing_the_source_keeps_the_recording_and_says_so(engine, broadcast, tm
     with serving(broadcast, True, header="") as port, pytest.raises(InputError, match="frames before that") as caught:
         process(f"http://user:secret@127.0.0.1:{port}/live.ts", tmp_path / "a.mp4", engine)
     assert "secret" not in str(caught.value)
-    assert count(tmp_path / "a.mp4") > 90
+    assert count_frames(tmp_path / "a.mp4") > 90
 
 
 @needs_ffmpeg
@@ -88,12 +91,12 @@ def test_what_is_on_the_disk_plays_at_any_moment(engine, broadcast, tmp_path, na
     """This is what kill -9 would leave."""
     path, found = tmp_path / name, {}
 
-    def look(done, _):
+    def count_on_disk(done, _):
         if done in (40, 77):
-            found[done] = count(path)
+            found[done] = count_frames(path)
             assert name != "a.webm" or probe(path)["video"]["sample_aspect_ratio"] == "2:1"
 
-    assert record(broadcast, path, engine, progress=look) == count(path) == 100
+    assert record(broadcast, path, engine, progress=count_on_disk) == count_frames(path) == 100
     assert [done - 20 <= frames <= done for done, frames in found.items()] == [True, True]
     assert name != "a.webm" or probe(path)["video"]["sample_aspect_ratio"] == "2:1"
 
@@ -124,44 +127,61 @@ def test_a_full_disk_keeps_what_fitted(engine, broadcast, tmp_path, name, share)
             record(broadcast, path, engine, overwrite=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert count(path) >= 100 * share - 20
+    assert count_frames(path) >= 100 * share - 20
+
+
+@needs_ffmpeg
+def test_a_failure_to_write_audio_is_reported_though_a_crop_still_buffers_frames(
+    engine, broadcast, tmp_path, monkeypatch
+):
+    def write_audio(sink, audio):
+        if sink.frames >= 10:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(VideoSink, "write_sound", write_audio)
+    with serving(broadcast) as port, pytest.raises(OSError, match=r"No space left on device.+The recording so far"):
+        process(f"tcp://127.0.0.1:{port}", tmp_path / "a.mp4", engine, Settings("crop"))
+    assert 10 <= count_frames(tmp_path / "a.mp4") < 100
 
 
 @needs_ffmpeg
 def test_any_other_failure_keeps_the_recording(engine, broadcast, tmp_path):
     with pytest.raises(ZeroDivisionError):
         record(broadcast, tmp_path / "a.mp4", engine, progress=lambda done, _: 1 / (done - 25))
-    assert count(tmp_path / "a.mp4") == 25
+    assert count_frames(tmp_path / "a.mp4") == 25
 
 
 def test_a_change_of_size_ends_a_recording_and_keeps_it(engine, tmp_path):
     parts = [write_video(tmp_path / f"{width}.ts", balls(8, width=width)).read_bytes() for width in (96, 128)]
     with pytest.raises(InputError, match=r"changes size.*The 8 frames before that are in"):
         record(b"".join(parts), tmp_path / "a.mp4", engine)
-    assert count(tmp_path / "a.mp4") == 8
+    assert count_frames(tmp_path / "a.mp4") == 8
 
 
 @needs_ffmpeg
 def test_a_recording_that_never_starts_replaces_nothing(engine, broadcast, tmp_path):
-    (path := tmp_path / "a.mp4").write_bytes(b"earlier")
+    path = tmp_path / "a.mp4"
+    path.write_bytes(b"earlier")
     with serving(broadcast) as port, pytest.raises(InputError, match="neither a file nor"):
         process(f"tcp://127.0.0.1:{port}", path, engine, Settings("replace", background="nonsense"), overwrite=True)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"earlier", [path])
 
 
 def with_audio_changed(path, change):
-    """The bytes of a copy in which `change(number, packet)` has had each audio packet. True drops it."""
-    with av.open(str(path)) as source, av.open(str(copy := path.with_stem("changed")), "w") as output:
-        streams, number = [output.add_stream_from_template(stream) for stream in source.streams], 0
+    """The bytes of a copy in which `change(number, packet)` may edit each audio packet, or return True to drop it."""
+    copy = path.with_stem("changed")
+    numbers = itertools.count(1)
+    with av.open(str(path)) as source, av.open(str(copy), "w") as output:
+        streams = [output.add_stream_from_template(stream) for stream in source.streams]
         for packet in source.demux():
-            if packet.dts is not None and not (packet.stream.type == "audio" and change(number := number + 1, packet)):
+            if packet.dts is not None and not (packet.stream.type == "audio" and change(next(numbers), packet)):
                 packet.stream = streams[packet.stream.index]
                 output.mux(packet)
     return copy.read_bytes()
 
 
 def loudness(path):
-    """Of each tenth of a second."""
+    """The audio's standard deviation in each tenth of a second."""
     samples = sound(path)
     return samples[: len(samples) // 4800 * 4800].reshape(-1, 4800).std(1)
 
@@ -169,7 +189,7 @@ def loudness(path):
 @needs_ffmpeg
 @pytest.mark.parametrize("live", [True, False])
 @pytest.mark.parametrize(("codec", "name"), [("mp2", "a.mp4"), ("aac", "a.mp4"), ("ac3", "a.webm")])
-def test_damaged_sound_is_left_out_with_a_word(engine, tmp_path, caplog, live, codec, name):
+def test_damaged_audio_is_left_out_with_a_warning(engine, tmp_path, caplog, live, codec, name):
     def damage(number, packet):
         if number == 40:
             packet.update(bytes(packet)[:7] + noise(packet.size).tobytes()[: packet.size - 7])
@@ -181,12 +201,12 @@ def test_damaged_sound_is_left_out_with_a_word(engine, tmp_path, caplog, live, c
     assert (record(content, path, engine) if live else process(tmp_path / "changed.ts", path, engine)) == 30
     assert float(probe(path)["format"]["duration"]) == pytest.approx(3, abs=1.5)
     assert loudness(path)[-8:-1].min() > 2000
-    assert (not live and codec == "aac") or "Audio track 1 of" in caplog.text  # Copied sound is not decoded.
+    assert (not live and codec == "aac") or "Audio track 1 of" in caplog.text  # Copied audio is not decoded.
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["a.mp4", "a.webm"])
-def test_sound_that_drops_out_comes_back_in_sync(engine, tmp_path, name):
+def test_audio_that_drops_out_comes_back_in_sync(engine, tmp_path, name):
     source = synthetic(tmp_path / "in.ts", *H264, "-c:a", "mp2", seconds=12)
     content = with_audio_changed(source, lambda number, _: not (42 < number <= 84 or number > 417))  # 24 ms each.
     assert record(content, tmp_path / name, engine) == 120
@@ -205,10 +225,11 @@ def test_sound_that_drops_out_comes_back_in_sync(engine, tmp_path, name):
         ("mp2", ("-ac", 2, "-ar", 32000)),
     ],
 )
-def test_a_restart_keeps_all_frames_and_sound_in_sync(engine, tmp_path, live, codec, second_part):
+def test_a_restart_keeps_all_frames_and_audio_in_sync(engine, tmp_path, live, codec, second_part):
     options = (*H264, "-c:a", codec, "-mpegts_flags", "initial_discontinuity")
     parts = [synthetic(tmp_path / "in.ts", *options, *more).read_bytes() for more in ((), second_part, ())]
-    (joined := tmp_path / "in.ts").write_bytes(b"".join(parts))
+    joined = tmp_path / "in.ts"
+    joined.write_bytes(b"".join(parts))
     path = tmp_path / "a.mp4"
     assert (record(joined.read_bytes(), path, engine) if live else process(joined, path, engine)) == 60
     video, audio = (probe(path)[kind] for kind in ("video", "audio"))
@@ -219,7 +240,7 @@ def test_a_restart_keeps_all_frames_and_sound_in_sync(engine, tmp_path, live, co
 
 
 @needs_ffmpeg
-def test_sound_long_before_the_first_frame_is_kept(engine, tmp_path):
+def test_audio_long_before_the_first_frame_is_kept(engine, tmp_path):
     source = synthetic(tmp_path / "in.mkv", "-vf", "trim=start=29", "-fps_mode", "vfr", "-c:a", "mp3", seconds=30)
     assert process(source, tmp_path / "a.mp4", engine) == 10
     assert loudness(tmp_path / "a.mp4")[1:-1].min() > 2000

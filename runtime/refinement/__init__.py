@@ -1,14 +1,52 @@
-"""Refinement: from a video's frames to steady maps whose edges follow the picture, with any engine.
+"""Refinement: from a video's frames to steady maps whose edges follow the image, with any engine.
 
-    frames -> `second_look` (`following` picks the window) -> `steadying` -> `edges` -> full-size maps
+1. `crop_pass` finds the objects in the whole frame, and runs the engine again on the region of interest around them.
+2. `smoothing` blends each result with that of the previous frame, along the optical flow.
+3. `edges` enlarges the result to the frame's size, and fits its edges to the frame's colours.
+4. For a cut-out, `colours` removes the old background from the colours at those edges.
 
-`newcomers` notices what enters outside that window, and `screens` handles green and blue backgrounds.
-`foreground` then takes the old background out of the colours at the edges, for a cut-out.
+`Refiner` does the first two steps, which need the frames in order. `regions` has the types that all steps share.
 """
 
-from .edges import fit_edges
-from .patch import Found
-from .refiner import Refiner
-from .views import FrameView, RgbView, Window
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic
 
-__all__ = ["Found", "FrameView", "Refiner", "RgbView", "Window", "fit_edges"]
+from ..schedule import Schedule, Tag
+from .crop_pass import ClipPasses, StreamPasses
+from .edges import fit_edges
+from .regions import FrameView, Patch, Region, RgbView
+from .smoothing import smooth
+
+__all__ = ["FrameView", "Patch", "Refiner", "Region", "RgbView", "fit_edges"]
+
+
+class Refiner(Generic[Tag]):
+    """A `Mapper` that takes a `FrameView` of each frame of one video, and gives a `Patch` for it."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._passes = StreamPasses(schedule) if schedule.session.spec.stream else ClipPasses(schedule)
+        self._shape: tuple[int, int] | None = None
+        # For each frame that has no result yet: its view, its tag, and whether it starts a shot.
+        self._waiting: deque[tuple[FrameView, Tag, bool]] = deque()
+        self._previous: tuple[FrameView, Patch] | None = None
+
+    def push(self, view: FrameView, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Patch]]:
+        """Give the results that are now complete, in order. A change of the frame's size counts as a cut."""
+        starts_shot = after_cut or view.shape != self._shape
+        self._shape = view.shape
+        self._waiting.append((view, tag, starts_shot))
+        if starts_shot:
+            yield from map(self._smooth, self._passes.end_shot())
+        yield from map(self._smooth, self._passes.push(view))
+
+    def flush(self) -> Iterator[tuple[Tag, Patch]]:
+        self._shape = None
+        yield from map(self._smooth, self._passes.flush())
+
+    def _smooth(self, patch: Patch) -> tuple[Tag, Patch]:
+        view, tag, starts_shot = self._waiting.popleft()
+        if self._previous and not starts_shot:
+            patch = smooth(view, patch, *self._previous)
+        self._previous = view, patch
+        return tag, patch

@@ -1,10 +1,15 @@
-"""One input to one output. It appears under its name when it is complete, or from the start if it is a recording."""
+"""Processing one input into one output.
+
+An output gets its name only when it is complete. The exception is a recording, which is the output of a live source.
+That cannot be read again, so a recording is written under its final name and kept whatever ends it.
+"""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
@@ -14,14 +19,12 @@ import av
 from ..engine import Engine
 from ..errors import BackendError, MamError, UsageError
 from ..files import STANDARD_STREAM, StrPath, claim, remove_leftovers, scratch_in
-from .cuts import with_cuts_confirmed
 from .reading.header import Header
-from .reading.items import Items, open_input
+from .reading.items import open_input
 from .reading.locations import location_of
-from .reading.sound import Sound
 from .reframing.look_ahead import reframed, window_for
 from .settings import Format, Settings, mode_for
-from .stages import Mapped, add_maps, gpu_for_codecs
+from .stages import add_maps
 from .threads import Stopped, interruptibly
 from .writing.boxes import BoxPrinter, BoxSink
 from .writing.sinks import PngSink, Sink
@@ -31,6 +34,13 @@ from .writing.video_sink import VideoSink
 Progress = Callable[[int, int | None], None]
 
 log = logging.getLogger(__package__)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    frames: int
+    notes: list[str]  # Sentences for the user about what was left out or changed.
+    damaged_frames: int
 
 
 def no_progress(done: int, total: int | None) -> None:
@@ -46,205 +56,188 @@ def process(
     progress: Progress = no_progress,
     stop: threading.Event | None = None,
 ) -> int:
-    """Turn a video, image, folder of frames, camera or URL into the file `output`, and return the number of frames.
+    """Turn one input into one output, as `mam-run` does. Damaged frames and dropped audio are logged as warnings.
 
-    With the format png, an `output` that does not end in .png is a folder of frames. The text "-" is standard input as
-    `source`, and standard output as the `output` of boxes. Ctrl-C or `stop` ends a live source and keeps the
-    recording. For any other source they raise KeyboardInterrupt and leave nothing.
-    What had to be concealed or left out, such as damaged frames or audio, is logged as a warning.
+    Args:
+        source: A video, an image, a folder of frames, a camera, a URL, or "-" for standard input.
+        output: The file to write, or "-" to print boxes. With the format png, a name that does not end in .png is a
+            folder of frames.
+        engine: An open engine.
+        settings: The mode and the other options. By default, the suffix of `output` decides the mode and the format.
+        overwrite: Whether an existing `output` may be replaced.
+        progress: Called after each frame with the number of frames done and the total, or None if that is unknown.
+        stop: Setting this event acts like Ctrl-C. Both end a live source and keep the recording. For any other source,
+            they raise KeyboardInterrupt and leave no output.
+
+    Returns:
+        The number of frames that were written.
     """
-    run = VideoRun(
-        source=location_of(source), engine=engine, settings=settings_for(output, settings), progress=progress
-    )
-    return run.to(output, overwrite, stop).frames
+    source = location_of(source)
+    settings = settings_for(output, settings)
+    with claim_output(source, output, engine, settings, overwrite) as target:
+        result = run(source, target, engine, settings, progress=progress, stop=stop)
+    for note in result.notes:
+        log.warning(note)
+    return result.frames
+
+
+def run(
+    source: str,
+    target: Target | None,
+    engine: Engine,
+    settings: Settings,
+    *,
+    progress: Progress = no_progress,
+    stop: threading.Event | None = None,
+    on_complete: Callable[[Path], None] = lambda output: None,
+) -> RunResult:
+    """The work of `process`, for a caller that has claimed `target`. None means standard output.
+
+    `settings` must have a format. `on_complete` is given the finished output, just before it gets its final name.
+    """
+    if target:
+        _check_request(source, target, engine, settings)
+    with scratch_in(target.path.parent) if target else TemporaryDirectory() as scratch:
+        return interruptibly(
+            partial(_run, source, target, engine, settings, progress, on_complete, Path(scratch)), stop
+        )
+
+
+def _run(
+    source: str,
+    target: Target | None,
+    engine: Engine,
+    settings: Settings,
+    progress: Progress,
+    on_complete: Callable[[Path], None],
+    scratch: Path,
+    stopped: Stopped,
+) -> RunResult:
+    # Open the source.
+    gpu = int(engine.device.partition(":")[2]) if settings.hardware and engine.device.startswith("cuda") else None
+    opened = open_input(source, settings, gpu=gpu, scratch=scratch, stopped=stopped)
+    if not opened:
+        raise KeyboardInterrupt
+    header, items = opened
+    if settings.mode == "crop":  # The sink takes its size from the header's first frame.
+        header = replace(header, first=window_for(header.first, settings).cut_out(header.first, 0))
+
+    with ExitStack() as stack:
+        # Open the sink.
+        temporary = scratch / "draft"
+        try:
+            if target is None:
+                sink: Sink = BoxPrinter(header.origin)
+            elif header.live:
+                target.check([source, settings.background])
+                sink = stack.enter_context(_recording(target, scratch, settings, header, gpu))
+            else:
+                sink = stack.enter_context(_file_sink(temporary, target, settings, header, gpu))
+        except BaseException:
+            items.close()  # From `add_maps` on, the reader thread does this.
+            raise
+
+        # Write each frame.
+        frames = stack.enter_context(closing(add_maps(items, engine, settings, stopped, sink.write_sound)))
+        for frame in reframed(frames, settings, header) if settings.mode == "crop" else frames:
+            if stopped() and not header.live:
+                break
+            sink.write(frame)
+            progress(sink.frames, header.frames)
+        if not sink.frames or (stopped() and not header.live):
+            raise KeyboardInterrupt
+
+    # Publish.
+    if target and header.live:
+        on_complete(target.path)
+    elif target:
+        target.check([source, settings.background])  # Files may have changed during the run.
+        on_complete(temporary)
+        target.publish(temporary, scratch)
+    return RunResult(sink.frames, header.notes() + sink.notes(), header.damaged_frames())
+
+
+@contextmanager
+def _file_sink(path: Path, target: Target, settings: Settings, header: Header, gpu: int | None) -> Iterator[Sink]:
+    """Write to `path`, and finish the file if the block succeeds. Errors name `target`, and not a temporary file."""
+    try:
+        if settings.format == "jsonl":
+            sink: Sink = BoxSink(path, header.live, header.origin)
+        elif settings.format == "png":
+            sink = PngSink(path, settings, target.is_folder, header.live)
+        else:
+            sink = VideoSink(path, settings, header, gpu)
+        with closing(sink):
+            try:
+                yield sink
+            except BaseException:
+                if header.live:  # A recording must stay playable after a failure.
+                    with suppress(Exception):  # The first failure is the one to report.
+                        sink.finish()
+                raise
+            sink.finish()
+    except OSError as error:
+        if not error.strerror:
+            raise
+        raise OSError(error.errno, error.strerror, str(target.path)) from error
+    except av.FFmpegError as error:
+        raise BackendError(
+            f"FFmpeg cannot encode this as {settings.format} ({error.strerror}). Try another --format."
+        ) from error
+
+
+@contextmanager
+def _recording(target: Target, scratch: Path, settings: Settings, header: Header, gpu: int | None) -> Iterator[Sink]:
+    """Write under the final name. Only a failure before the first frame restores the previous output."""
+    sink = None
+    target.make_way(scratch)
+    try:
+        with _file_sink(target.path, target, settings, header, gpu) as sink:
+            yield sink
+    except BaseException as error:
+        if not (sink and sink.frames):
+            target.put_back(scratch)
+        elif isinstance(error, MamError):
+            raise type(error)(f"{error} The {sink.frames} frames before that are in {target.path}.") from None
+        elif isinstance(error, OSError) and error.strerror:
+            raise OSError(error.errno, f"{error.strerror}. The recording so far is kept", str(target.path)) from error
+        raise
+
+
+@contextmanager
+def claim_output(
+    source: str, output: StrPath, engine: Engine, settings: Settings, overwrite: bool
+) -> Iterator[Target | None]:
+    """Lock a single `output` against other runs, and give the `target` for `run`."""
+    if output == STANDARD_STREAM:
+        yield None
+        return
+    path = Path(output)
+    is_folder = settings.format == "png" and path.suffix.lower() != ".png"
+    target = Target(path, is_folder, overwrite)
+    remove_leftovers(path.parent)
+    _check_request(source, target, engine, settings)  # Check first, because the claim creates a file beside the output.
+    with claim(path):
+        yield target
+
+
+def _check_request(source: str, target: Target, engine: Engine, settings: Settings) -> None:
+    target.check([source, settings.background])
+    if settings.mode == "motion":
+        engine.spec.require_motion()
 
 
 def format_in(output: StrPath) -> str:
-    """The format that an output's name asks for, which may be none of ours."""
+    """The format that an output's name implies. It may be an unsupported one."""
     return "jsonl" if output == STANDARD_STREAM else Path(output).suffix.lower().removeprefix(".")
 
 
 def settings_for(output: StrPath, settings: Settings | None) -> Settings:
-    """With the format that the name of a single `output` implies, and without `settings`, the mode too."""
+    """Fill in the format from the name of a single `output`. Without `settings`, choose the mode from it too."""
     suffix = format_in(output)
     settings = settings or Settings(mode_for(suffix))
     if output == STANDARD_STREAM and settings.mode != "boxes":
         raise UsageError("Only boxes are written to standard output. Give --mode boxes, or a file as -o.")
     if settings.format not in (None, "png", suffix):
         raise UsageError(f"{output} does not end in .{settings.format}. Change its name or the format.")
-    return replace(settings, format=settings.format or cast(Format, suffix))  # Settings checks it.
-
-
-@dataclass(frozen=True)
-class RunResult:
-    """`notes` say what was left out or changed on the way."""
-
-    frames: int
-    notes: list[str]
-    damaged_frames: int
-
-
-def _result_of(header: Header, sink: Sink) -> RunResult:
-    return RunResult(sink.frames, header.notes() + sink.notes(), header.damaged_frames())
-
-
-class _Stopped(Exception):
-    """Ctrl-C or `stop` came before there was anything to keep."""
-
-
-def _until_stopped(work: Callable[[Stopped], RunResult], stop: threading.Event | None) -> RunResult:
-    """Ctrl-C is held back while `work` ends in good order, and then passed on if that kept nothing."""
-    try:
-        return interruptibly(work, stop)
-    except _Stopped:
-        raise KeyboardInterrupt from None
-
-
-@dataclass(frozen=True, kw_only=True)
-class VideoRun:
-    """One input on its way through the engine. `settings` has a format."""
-
-    source: str
-    engine: Engine
-    settings: Settings
-    progress: Progress = no_progress
-
-    def to(self, output: StrPath, overwrite: bool, stop: threading.Event | None = None) -> RunResult:
-        """As `process`."""
-        if output == STANDARD_STREAM:
-            written = _until_stopped(self._print_boxes, stop)
-        else:
-            path = Path(output)
-            is_folder = self.settings.format == "png" and path.suffix.lower() != ".png"
-            conversion = Conversion(self, Target(path, is_folder, overwrite))
-            remove_leftovers(path.parent)
-            conversion.check()  # Before the claim, which makes a file beside the output.
-            with claim(path):
-                written = conversion.write(stop)
-        for note in written.notes:
-            log.warning(note)
-        return written
-
-    @property
-    def gpu(self) -> int | None:
-        return gpu_for_codecs(self.engine, self.settings)
-
-    def open(self, scratch: Path, stopped: Stopped) -> tuple[Header, Items]:
-        """The header's first picture has the output's size."""
-        if not (opened := open_input(self.source, self.settings, gpu=self.gpu, scratch=scratch, stopped=stopped)):
-            raise _Stopped
-        header, items = opened
-        if self.settings.mode == "crop":
-            header = replace(header, first=window_for(header.first, self.settings).cut_out(header.first, 0))
-        return header, items
-
-    def fill(self, sink: Sink, header: Header, items: Items, stopped: Stopped) -> None:
-        """If `stopped`, only a live source's frames count as an output."""
-        with closing(add_maps(items, self.engine, self.settings, stopped)) as mapped:
-            results: Iterator[Mapped | Sound] = mapped
-            if self.settings.mode in ("boxes", "crop"):
-                results = with_cuts_confirmed(results)
-            if self.settings.mode == "crop":
-                results = reframed(results, self.settings, header)
-            for result in results:
-                if stopped() and not header.live:
-                    break
-                if isinstance(result, Sound):
-                    sink.write_sound(result)
-                else:
-                    sink.write(result)
-                    self.progress(sink.frames, header.frames)
-        if not sink.frames or (stopped() and not header.live):
-            raise _Stopped
-
-    def _print_boxes(self, stopped: Stopped) -> RunResult:
-        with TemporaryDirectory() as scratch:
-            header, items = self.open(Path(scratch), stopped)
-            self.fill(sink := BoxPrinter(header.origin), header, items, stopped)
-        return _result_of(header, sink)
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """A run into a file or folder. `on_complete` is given the finished output, a draft just before it gets its name."""
-
-    run: VideoRun
-    target: Target
-    on_complete: Callable[[Path], None] = lambda output: None
-
-    def check(self) -> None:
-        self.target.check([self.run.source, self.run.settings.background])
-        if self.run.settings.mode == "motion":
-            self.run.engine.spec.require_motion()
-
-    def write(self, stop: threading.Event | None = None) -> RunResult:
-        """The caller holds the claim to the output."""
-        self.check()
-        with scratch_in(self.target.path.parent) as scratch:
-            return _until_stopped(lambda stopped: self._write(scratch, stopped), stop)
-
-    def _write(self, scratch: Path, stopped: Stopped) -> RunResult:
-        header, items = self.run.open(scratch, stopped)
-        return (self._record if header.live else self._convert)(header, items, scratch, stopped)
-
-    def _convert(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> RunResult:
-        draft = scratch / "draft"
-        with self._writing(), closing(self._open_sink(draft, header, items)) as sink:
-            self.run.fill(sink, header, items, stopped)
-            sink.finish()
-        self.check()
-        self.on_complete(draft)
-        self.target.publish(draft, scratch)
-        return _result_of(header, sink)
-
-    def _record(self, header: Header, items: Items, scratch: Path, stopped: Stopped) -> RunResult:
-        """A live source cannot be read again, so it is written under its own name, and kept whatever ends it."""
-        path, sink = self.target.path, None
-        self.check()
-        self.target.make_way(scratch)
-        try:
-            with self._writing(), closing(self._open_sink(path, header, items)) as sink:
-                try:
-                    self.run.fill(sink, header, items, stopped)
-                except BaseException:
-                    with suppress(Exception):  # The first failure is the one to report.
-                        sink.finish()
-                    raise
-                sink.finish()
-        except BaseException as error:
-            if not (sink and sink.frames):
-                self.target.put_back(scratch)
-            elif isinstance(error, MamError):
-                raise type(error)(f"{error} The {sink.frames} frames before that are in {path}.") from None
-            elif isinstance(error, OSError) and error.strerror:
-                raise OSError(error.errno, f"{error.strerror}. The recording so far is kept", str(path)) from error
-            raise
-        self.on_complete(path)
-        return _result_of(header, sink)
-
-    def _open_sink(self, path: Path, header: Header, items: Items) -> Sink:
-        """If this fails, no reader will take `items` over, so they are closed here."""
-        settings = self.run.settings
-        try:
-            if settings.format == "jsonl":
-                return BoxSink(path, header.live, header.origin)
-            if settings.format == "png":
-                return PngSink(path, settings, self.target.is_folder, header.live)
-            return VideoSink(path, settings, header, self.run.gpu)
-        except BaseException:
-            items.close()
-            raise
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """Errors name the output, and not its draft."""
-        try:
-            yield
-        except OSError as error:
-            if not error.strerror:
-                raise
-            raise OSError(error.errno, error.strerror, str(self.target.path)) from error
-        except av.FFmpegError as error:
-            raise BackendError(
-                f"FFmpeg cannot encode this as {self.run.settings.format} ({error.strerror}). Try another --format."
-            ) from error
+    return replace(settings, format=settings.format or cast(Format, suffix))  # Settings refuses an unknown format.

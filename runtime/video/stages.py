@@ -1,40 +1,35 @@
-"""Decoding and inference of one input, each in its own thread.
+"""Decoding and inference for one input, each on its own thread.
 
-    reader --pictures--> network --pictures with maps--> the caller, who writes
-       `----------------------sound-------------------------^
+    reader thread: decode, Live.prepare --frames--> network thread: Live.infer --results--> the caller: edges, output
+         `-----------------------------------------audio---------------------------------------^
 
-The reader alone touches the input and the caller alone the output. Sound takes the short way, so that it never piles
-up while the network waits for the rest of a clip. The caller also does the full-size work on each map, beside the
-network.
+Only the reader touches the input, and only the caller touches the output. Audio bypasses the network thread, so that it
+does not pile up while the network waits for the rest of a clip.
 """
 
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ..engine import Engine
-from .finders import Finder, finder_for
+from ..live import Live, PreparedFrame, Result
 from .picture import Picture
 from .reading.items import Items
 from .reading.sound import Sound
 from .settings import Settings
-from .shots import ShotFrame, mark_cuts
 from .threads import Channel, Stopped
 
-DEPTH = 4
-
-Ready = tuple[ShotFrame, Any]  # With what a `Finder` found in it.
+QUEUE_LENGTH = 4
+READER_EXIT_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Mapped:
-    """A picture with its map, and whether a scene cut comes before it. None comes before the first picture.
+    """A frame with its map, and whether a scene cut comes just before it. That is never true for the first frame.
 
-    The map is small and float32. Only a refined one that will be drawn is uint8, at the picture's size.
+    A refined map that will be drawn is uint8 at the frame's size. Any other is float32 at the network's size.
     """
 
     picture: Picture
@@ -42,58 +37,50 @@ class Mapped:
     after_cut: bool
 
 
-def gpu_for_codecs(engine: Engine, settings: Settings) -> int | None:
-    return int(engine.device.partition(":")[2]) if settings.hardware and engine.device.startswith("cuda") else None
-
-
 def add_maps(
-    items: Items, engine: Engine, settings: Settings, stopped: Stopped
-) -> Generator[Mapped | Sound, None, None]:
-    """Each picture with its map, and the sound. If the input fails or is `stopped`, what was read still comes first."""
-    finder = finder_for(engine, settings)
-    pictures, results = Channel[ShotFrame](DEPTH), Channel[Ready | Sound](DEPTH)
-    reader = pictures.feed(_split(items, engine.spec.size, results))
-    network = results.feed(_infer(pictures.receive(stopped), finder))
+    items: Items, engine: Engine, settings: Settings, stopped: Stopped, on_audio: Callable[[Sound], None]
+) -> Generator[Mapped, None, None]:
+    """Give each frame of `items` with its map. Audio goes to `on_audio` instead, which runs on the caller's thread.
+
+    If the input fails or is `stopped`, the frames that have reached the engine are still given first.
+    """
+    refine = not settings.raw and settings.mode not in ("boxes", "motion")
+    needs_alpha = refine and settings.mode != "crop"
+    live = Live(engine.session, "motion" if settings.mode == "motion" else "saliency", refine)
+    frames = Channel[PreparedFrame](QUEUE_LENGTH)
+    results = Channel[Result | Sound](QUEUE_LENGTH)
+    reader = frames.feed(_read(items, live, on_audio=results.put))
+    network = results.feed(_infer(frames.receive(stopped), live))
     try:
         for result in results.receive():
             if isinstance(result, Sound):
-                yield result
+                on_audio(result)
             else:
-                frame, found = result
-                yield Mapped(frame.picture, finder.finish(found), frame.after_cut)
+                saliency = result.alpha() if needs_alpha else result.small_map()
+                yield Mapped(result.frame.view, saliency, result.frame.after_cut)
     finally:
-        pictures.abandon()
+        frames.abandon()
         results.abandon()
         network.join()
-        reader.join(1)  # It may be waiting for a camera or the network. It closes the input once that returns.
+        # The reader may be blocked on a camera or a server. It closes the input by itself once that call returns.
+        reader.join(READER_EXIT_SECONDS)
 
 
-def _split(items: Items, size: int, results: Channel[Ready | Sound]) -> Iterator[ShotFrame]:
-    def pictures() -> Iterator[Picture]:
+def _read(items: Items, live: Live, on_audio: Callable[[Sound], None]) -> Iterator[PreparedFrame]:
+    with closing(items):
         for item in items:
             if isinstance(item, Sound):
-                results.put(item)
+                on_audio(item)
             else:
-                yield item
-
-    with closing(items):
-        yield from mark_cuts(pictures(), size)
+                yield live.prepare(item, force_cut=item.stands_alone)
 
 
-def _infer(frames: Iterator[ShotFrame], finder: Finder) -> Iterator[Ready]:
-    waiting: deque[ShotFrame] = deque()
-    failure: Exception | None = None
-
-    def until_failure() -> Iterator[ShotFrame]:
-        nonlocal failure
-        try:
-            yield from frames
-        except Exception as error:  # Raised once the frames that the engine still holds have their maps.
-            failure = error
-
-    for frame in until_failure():
-        waiting.append(frame)
-        yield from ((waiting.popleft(), found) for found in finder.push(frame))
-    yield from ((waiting.popleft(), found) for found in finder.flush())
-    if failure:
-        raise failure
+def _infer(frames: Iterator[PreparedFrame], live: Live) -> Iterator[Result]:
+    try:
+        for frame in frames:
+            yield from live.infer(frame)
+    except Exception:
+        # If the input failed, a recording keeps the frames that were waiting. If the engine failed, there are none.
+        yield from live.drain()
+        raise
+    yield from live.drain()

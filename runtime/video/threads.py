@@ -1,16 +1,16 @@
-"""Running work side by side. Threads hand each other items through channels, and share nothing else."""
+"""Running work on several threads, which pass items to each other through channels."""
 
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Stopped = Callable[[], bool]
 
-_POLL = 0.05
+_POLL_SECONDS = 0.05  # A blocked thread checks this often whether it should stop.
 _END = object()
 
 
@@ -26,41 +26,37 @@ class Channel(Generic[Item]):
         self._abandoned = threading.Event()
 
     def feed(self, items: Iterable[Item]) -> threading.Thread:
-        """Send `items` from a new thread, and then their end or their error. That thread also closes a generator."""
-
-        def send() -> None:
-            with suppress(_Abandoned):
-                try:
-                    try:
-                        for item in items:
-                            self.put(item)
-                    finally:
-                        if isinstance(items, Generator):
-                            items.close()
-                except BaseException as error:
-                    self._put(_END, None if isinstance(error, _Abandoned) else error)
-                else:
-                    self._put(_END, None)
-
-        thread = threading.Thread(target=send, daemon=True)
+        """Start a thread that sends `items`, and then their end or their error. It also closes them if it can."""
+        thread = threading.Thread(target=self._send, args=(items,), daemon=True)
         thread.start()
         return thread
 
+    def _send(self, items: Iterable[Item]) -> None:
+        with suppress(_Abandoned):
+            try:
+                with closing(items) if isinstance(items, Generator) else nullcontext():
+                    for item in items:
+                        self.put(item)
+            except BaseException as error:
+                self._put(_END, None if isinstance(error, _Abandoned) else error)
+            else:
+                self._put(_END, None)
+
     def put(self, item: Item) -> None:
-        """Wait for room. Only for use within the items of a `feed`, which ends if the receiver has left."""
+        """Wait for room, and send an item. Call this only on a `feed` thread, which ends if the receiver has left."""
         self._put(item, None)
 
     def _put(self, item: object, error: BaseException | None) -> None:
         while not self._abandoned.is_set():
             with suppress(queue.Full):
-                return self._queue.put((item, error), timeout=_POLL)
+                return self._queue.put((item, error), timeout=_POLL_SECONDS)
         raise _Abandoned
 
     def receive(self, stopped: Stopped = lambda: False) -> Iterator[Item]:
-        """The items until their end, or until `stopped` or `abandon`. The sender's error arrives in its place."""
+        """Give the items until their end, `stopped` or `abandon`. The sender's error is raised after its last item."""
         while not (stopped() or self._abandoned.is_set()):
             try:
-                item, error = self._queue.get(timeout=_POLL)
+                item, error = self._queue.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
             if error:
@@ -70,11 +66,12 @@ class Channel(Generic[Item]):
             yield item
 
     def abandon(self) -> None:
+        """Stop both the receiver and the senders."""
         self._abandoned.set()
 
 
 def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
-    """Produce `items` in a thread, at most `depth` ahead. An error arrives in its place."""
+    """Prefetch up to `depth` of `items` on another thread. An error there is raised here, after the earlier items."""
     channel = Channel[Item](depth)
     thread = channel.feed(items)
     try:
@@ -85,9 +82,9 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
 
 
 def unless_stopped(work: Callable[[], Item], stopped: Stopped) -> Item | None:
-    """The result of `work`, which may hang on a camera or the network. Once `stopped`, None, and it is left to end."""
-    channel = Channel[Item](2)
-    channel.feed(call() for call in [work])
+    """Run `work`, which may hang on a camera or a server. Once `stopped`, return None and leave its thread behind."""
+    channel = Channel[Item](2)  # There is room for the result and the end marker, so the thread never waits.
+    channel.feed(call() for call in [work])  # A generator defers the call to the channel's thread.
     try:
         return next(channel.receive(stopped), None)
     finally:
@@ -95,9 +92,9 @@ def unless_stopped(work: Callable[[], Item], stopped: Stopped) -> Item | None:
 
 
 def interruptibly(work: Callable[[Stopped], Item], stop: threading.Event | None) -> Item:
-    """Run `work` where Ctrl-C cannot break into it. It is told of Ctrl-C or `stop`, and ends in its own way.
+    """Run `work` on another thread, where Ctrl-C raises no exception, so that it can end in an orderly way.
 
-    `stop` is the caller's, and is only read.
+    `work` is given a function that returns True after Ctrl-C, or once the caller has set `stop`.
     """
     interrupted = threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -105,7 +102,7 @@ def interruptibly(work: Callable[[Stopped], Item], stop: threading.Event | None)
             future = pool.submit(work, lambda: interrupted.is_set() or bool(stop and stop.is_set()))
             while not future.done():
                 try:
-                    wait([future], _POLL * 4)
+                    wait([future], 4 * _POLL_SECONDS)
                 except KeyboardInterrupt:
                     interrupted.set()
             return future.result()
