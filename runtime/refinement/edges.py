@@ -87,7 +87,7 @@ class _ColourStatistics(NamedTuple):
 
     mean: np.ndarray
     variance: np.ndarray
-    count: np.ndarray
+    sample_count: np.ndarray
 
 
 def _fit_models(colours: np.ndarray, alpha: np.ndarray) -> _Models | None:
@@ -105,7 +105,7 @@ def _fit_models(colours: np.ndarray, alpha: np.ndarray) -> _Models | None:
     separation = np.einsum("ij,ij->i", weights, gap)
     weights /= np.maximum(separation, MIN_SEPARATION)[:, None] * (1 - 2 * TOLERANCE)
     offsets = 0.5 - np.einsum("ij,ij->i", weights, front.mean + back.mean) / 2
-    support = np.minimum(np.minimum(front.count, back.count) / MIN_SAMPLES, 1)
+    support = np.minimum(np.minimum(front.sample_count, back.sample_count) / MIN_SAMPLES, 1)
     confidence = np.interp(separation, (MIN_SEPARATION, FULL_SEPARATION), (0, 1)) * support * band.ravel()[cells]
 
     models = _Models(np.zeros((*band.shape, 4), np.float32), np.zeros_like(band))
