@@ -64,7 +64,7 @@ def _run(
     """
     from .engine import Engine
     from .video.batch import process_all
-    from .video.job import VideoRun, format_in, log, settings_for
+    from .video.job import format_in, log, settings_for
     from .video.reading.locations import location_of
     from .video.summary import Summary
 
@@ -94,8 +94,7 @@ def _run(
                 summary.add(outcome)
         else:
             with Engine(engine, device, threads, library=library) as opened:
-                run = VideoRun(source=location_of(inputs[0]), engine=opened, settings=settings, progress=progress)
-                summary.add_only(run, output, overwrite)
+                summary.add_only(location_of(inputs[0]), output, opened, settings, overwrite, progress)
     if is_batch:
         summary.say_totals()
     if summary.problems:

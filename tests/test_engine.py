@@ -273,5 +273,5 @@ assert not {{"cuda", "tensorrt_rtx", "onnxruntime", "cv2"}} & set(sys.modules)
 import numpy
 engine, clip = Engine({str(toy)!r}, "cpu"), numpy.zeros((4, 64, 64, 3), "uint8")
 print(engine(clip).shape, engine.predict(clip[0], refine=True).shape)"""
-    result = python(code, without=["torch", "runtime", "mamnet", "av", "PIL", "typer", "rich"], cwd=tmp_path)
+    result = python(code, without=["torch", "runtime", "mamnet", "av", "PIL", "cyclopts", "rich"], cwd=tmp_path)
     assert result.stdout == "(4, 64, 64) (64, 64)\n", result.stderr

@@ -14,7 +14,7 @@ import av
 import numpy as np
 import pytest
 
-from runtime.video.picture import BT601, Picture, convert
+from runtime.video.frame import BT601, Frame, convert
 from runtime.video.settings import Settings
 from runtime.video.writing import video_sink
 from runtime.video.writing.video_sink import CAN_SHARE_CUDA_CONTEXT, LOW_LATENCY, NVENC, VideoSink
@@ -28,11 +28,11 @@ def write(path, gpu, mode="overlay", width=96):
     """Write three frames, and return the closed sink."""
     image = np.random.default_rng(0).integers(0, 256, (64, width, 3), np.uint8)
     pixels = convert(av.VideoFrame.from_ndarray(image, "rgb24"), "yuv444p", BT601)
-    frames = [Picture(pixels, index, 1, Fraction(1, 25), Fraction(1)) for index in range(3)]
+    frames = [Frame(pixels, index, 1, Fraction(1, 25), Fraction(1)) for index in range(3)]
     header = SimpleNamespace(name="in.mp4", first=frames[0], rate=25, origin=0, live=False, has_pauses=False, audio=[])
     with closing(VideoSink(path, Settings(mode, path.suffix[1:]), header, gpu)) as sink:
         for frame in frames:
-            sink.write(SimpleNamespace(picture=frame, saliency=np.eye(8, dtype=np.float32)))
+            sink.write(SimpleNamespace(frame=frame, saliency=np.eye(8, dtype=np.float32)))
         sink.finish()
     return sink
 

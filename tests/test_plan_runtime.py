@@ -161,7 +161,8 @@ def test_a_plan_with_other_tensors_is_refused(fake, open_plan, monkeypatch, owne
 
 @pytest.mark.parametrize("spec", [SPEC, Spec(32, state_size=32 * 32, motion=True)])
 def test_a_plan_opens_only_if_it_gives_the_outputs_that_its_model_json_stores(fake, open_plan, spec):
-    samples = probe.sample_outputs(on_cpu(spec).backend, probe.probe_clips(spec))
+    with on_cpu(spec) as engine:
+        samples = probe.sample_outputs(engine.backend, probe.probe_clips(spec))
     with open_plan(Plan(fake, spec), spec=probe.with_probe_outputs(spec, samples, samples)) as engine:
         assert engine.device == "cuda:0"
     samples[:, 0] = 1 - samples[:, 0]  # A later export, of other weights, has replaced model.json.

@@ -127,7 +127,7 @@ def test_every_file_of_a_real_export_is_known_as_ours(exported, data_set, tmp_pa
     folder = exported(int8=True, calib=[data_set / "video0", data_set / "video1"], tolerance=1, backend="auto")
     for path in folder.iterdir():
         (tmp_path / path.name).hardlink_to(path)
-    with publishing(tmp_path, NAMES):
+    with publishing(tmp_path):
         pass
     assert not list(tmp_path.iterdir())
 

@@ -10,15 +10,14 @@ import pytest
 
 from runtime import Engine, InputError
 from runtime.video import reframing
-from runtime.video.cuts import with_cuts_confirmed
 from runtime.video.job import process
-from runtime.video.picture import Picture, planes
+from runtime.video.frame import Frame, planes
 from runtime.video.reframing import CropWindow, window_for
 from runtime.video.settings import Settings
-from runtime.video.stages import Mapped
+from runtime.video.stages import MappedFrame
 
 from .helpers import ball, write_image
-from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, sound, write_video
+from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, read_audio, write_video
 
 WIDTH, HEIGHT, WINDOW = 256, 144, 80  # A 9:16 window of a video is 80 wide.
 
@@ -34,7 +33,7 @@ def blank_frame(width=WIDTH, height=HEIGHT, seconds=0, duration=0.04, pixel_aspe
     frame.colorspace, frame.color_range = 0, 2
     for plane in planes(frame):
         plane[:] = colour
-    return Picture(frame, round(seconds * 1e4), round(duration * 1e4), Fraction(1, 10000), Fraction(pixel_aspect))
+    return Frame(frame, round(seconds * 1e4), round(duration * 1e4), Fraction(1, 10000), Fraction(pixel_aspect))
 
 
 def discs(objects):
@@ -58,10 +57,10 @@ def path_of(monkeypatch):
         times = np.arange(25 * seconds) / 25 if times is None else times
         durations = np.diff(times, append=times[-1] + 0.04)
         mapped = (
-            Mapped(blank_frame(seconds=t, duration=duration), discs(objects(t)), t == cut_at)
+            MappedFrame(blank_frame(seconds=t, duration=duration), discs(objects(t)), t == cut_at)
             for t, duration in zip(times, durations, strict=True)
         )
-        return np.array([result.picture for result in reframed(mapped, live)])
+        return np.array([result.frame for result in reframed(mapped, live)])
 
     return get
 
@@ -155,8 +154,8 @@ def test_someone_taller_than_the_window_keeps_their_head(monkeypatch):
     monkeypatch.setattr(CropWindow, "cut_out", lambda window, _, offset: offset)
     saliency = np.zeros((320, 180), np.float32)
     saliency[80:110, 80:100] = saliency[110:300, 60:120] = 1
-    (result,) = reframed([Mapped(blank_frame(180, 320), saliency, False)], aspect="16:9")
-    assert 50 < result.picture < 78
+    (result,) = reframed([MappedFrame(blank_frame(180, 320), saliency, False)], aspect="16:9")
+    assert 50 < result.frame < 78
 
 
 @pytest.mark.parametrize("is_vertical", [False, True])
@@ -165,10 +164,10 @@ def test_a_slow_pan_moves_by_sub_pixel_steps_in_all_planes(is_vertical):
     frame = av.VideoFrame(*((32, 128) if is_vertical else (128, 32)), "yuv420p")
     for plane in map(turn, planes(frame)):
         plane[:] = 128 + 100 * np.sin((np.arange(plane.shape[1]) + 0.5) * 128 / plane.shape[1] / 5)
-    whole = Picture(frame, 0, 1, Fraction(1), Fraction(1))
+    whole = Frame(frame, 0, 1, Fraction(1), Fraction(1))
     window = CropWindow(32, 32, frame.width, frame.height)
     for offset in [0, 0.3, 40, 40.25, 40.5, 41, 41.7, 95.6, 96]:
-        for plane in map(turn, planes(window.cut_out(whole, offset).frame)):
+        for plane in map(turn, planes(window.cut_out(whole, offset).av_frame)):
             wanted = 128 + 100 * np.sin(((np.arange(plane.shape[1]) + 0.5) * 32 / plane.shape[1] + offset) / 5)
             assert np.abs(plane - wanted)[:, 1:-1].max() < 2.5
 
@@ -179,7 +178,7 @@ def test_the_look_ahead_is_bounded_in_seconds_and_bytes(monkeypatch, live, room,
         reframing, "MAX_BUFFERED_BYTES", room * sum(plane.buffer_size for plane in blank_frame().frame.planes)
     )
     read = []
-    mapped = (read.append(t) or Mapped(blank_frame(seconds=t / 25), discs([]), False) for t in range(70))
+    mapped = (read.append(t) or MappedFrame(blank_frame(seconds=t / 25), discs([]), False) for t in range(70))
     buffered = [len(read) - done for done, _ in enumerate(reframed(mapped, live), 1)]
     assert len(buffered) == 70
     assert most <= max(buffered) <= most + 1
@@ -187,19 +186,13 @@ def test_the_look_ahead_is_bounded_in_seconds_and_bytes(monkeypatch, live, room,
 
 def test_frames_that_are_buffered_when_a_source_fails_are_kept():
     def failing():
-        yield from (Mapped(blank_frame(seconds=t / 25), discs([]), False) for t in range(5))
+        yield from (MappedFrame(blank_frame(seconds=t / 25), discs([]), False) for t in range(5))
         raise InputError("lost")
 
     kept = []
     with pytest.raises(InputError, match="lost"):
         kept.extend(reframed(failing(), live=True))
     assert len(kept) == 5
-
-
-@pytest.mark.parametrize(("colour", "x", "is_cut"), [(0, 65, False), (200, 65, True), (0, 200, True)])
-def test_it_is_no_cut_if_colours_and_subject_continue(colour, x, is_cut):
-    pair = [Mapped(blank_frame(), discs([(60, 20)]), False), Mapped(blank_frame(colour=colour), discs([(x, 20)]), True)]
-    assert [mapped.after_cut for mapped in with_cuts_confirmed(pair)] == [False, is_cut]
 
 
 def redness(frames):
@@ -219,7 +212,7 @@ def test_a_crop_keeps_its_subject_timestamps_pixel_aspect_and_audio(engine, tmp_
     assert after["times"] == pytest.approx(before["times"], abs=0.008)
     shown = [after["video"][key] for key in ("width", "height", "sample_aspect_ratio", "pix_fmt")]
     assert shown == [56, 62, "2:1", "yuv420p"]
-    assert len(sound(output)) == pytest.approx(len(sound(source)), abs=2100)
+    assert len(read_audio(output)) == pytest.approx(len(read_audio(source)), abs=2100)
     assert redness(read_video(output)).min() > 0.85 * redness(frames[0])
 
 

@@ -11,7 +11,7 @@ from runtime.arrays import HostMemory
 from runtime.scenes import is_cut
 from runtime.spec import Spec
 from runtime.video.job import process
-from runtime.video.stills.sequences import is_sequence
+from runtime.video.reading.discovery import is_sequence
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
 from .helpers import ball, noise, write_image

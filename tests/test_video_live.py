@@ -20,7 +20,7 @@ from runtime.video.settings import Settings
 from runtime.video.writing.video_sink import VideoSink
 
 from .helpers import BIN, noise
-from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, serving, sound, synthetic, write_video
+from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, serving, read_audio, synthetic, write_video
 
 H264 = ("-c:v", "libx264", "-preset", "ultrafast", "-g", 10)
 OUTPUTS = {
@@ -55,7 +55,7 @@ def count_frames(path):
     if path.is_dir():
         return len(read_pngs(path))
     with Source(str(path)) as source:
-        frames = sum(1 for _ in source.pictures())
+        frames = sum(1 for _ in source.frames())
     assert not source.damaged_frames()
     return frames
 
@@ -138,7 +138,7 @@ def test_a_failure_to_write_audio_is_reported_though_a_crop_still_buffers_frames
         if sink.frames >= 10:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(VideoSink, "write_sound", write_audio)
+    monkeypatch.setattr(VideoSink, "write_audio", write_audio)
     with serving(broadcast) as port, pytest.raises(OSError, match=r"No space left on device.+The recording so far"):
         process(f"tcp://127.0.0.1:{port}", tmp_path / "a.mp4", engine, Settings("crop"))
     assert 10 <= count_frames(tmp_path / "a.mp4") < 100
@@ -182,7 +182,7 @@ def with_audio_changed(path, change):
 
 def loudness(path):
     """The audio's standard deviation in each tenth of a second."""
-    samples = sound(path)
+    samples = read_audio(path)
     return samples[: len(samples) // 4800 * 4800].reshape(-1, 4800).std(1)
 
 
@@ -244,7 +244,7 @@ def test_audio_long_before_the_first_frame_is_kept(engine, tmp_path):
     source = synthetic(tmp_path / "in.mkv", "-vf", "trim=start=29", "-fps_mode", "vfr", "-c:a", "mp3", seconds=30)
     assert process(source, tmp_path / "a.mp4", engine) == 10
     assert loudness(tmp_path / "a.mp4")[1:-1].min() > 2000
-    assert len(sound(tmp_path / "a.mp4")) == pytest.approx(30 * 48000, abs=3000)
+    assert len(read_audio(tmp_path / "a.mp4")) == pytest.approx(30 * 48000, abs=3000)
     assert probe(tmp_path / "a.mp4")["times"][0] == pytest.approx(29, abs=0.05)
 
 

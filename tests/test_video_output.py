@@ -15,7 +15,7 @@ from runtime.video.job import process
 from runtime.video.settings import Settings
 
 from .helpers import BIN, SHARED, ball, fails, invoke, needs_shared, python, snapshot, write_image
-from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_pngs, read_video, sound, write_video
+from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_pngs, read_video, read_audio, write_video
 
 FRAMES, MASKS = np.array(balls()), np.array([ball(t)[1] for t in range(9)])
 INSIDE = np.array([cv2.erode(mask, np.ones((7, 7))) > 0 for mask in MASKS])
@@ -127,8 +127,8 @@ def test_timestamps_aspect_size_and_audio_are_kept_and_tags_are_not(engine, tmp_
         ("libopus", "webm"),
     }
     assert (after["audio"]["codec_name"] == before["audio"]["codec_name"]) == copied
-    assert len(sound(output)) == pytest.approx(len(sound(source)), abs=2100)
-    assert sound(output).std() == pytest.approx(sound(source).std(), rel=0.1)
+    assert len(read_audio(output)) == pytest.approx(len(read_audio(source)), abs=2100)
+    assert read_audio(output).std() == pytest.approx(read_audio(source).std(), rel=0.1)
     assert b"48.8577" not in output.read_bytes()
     assert not {"location", "title"} & {key.lower() for key in after["format"].get("tags", {})}
 
@@ -150,7 +150,7 @@ def test_real_videos_keep_their_timing_orientation_and_audio(engine, tmp_path, p
     assert first.std() < 1 or np.corrcoef(first[::4, ::4].ravel(), second[::4, ::4].ravel())[0, 1] > 0.9
     assert ("audio" in after) == ("audio" in before)
     if "audio" in before:
-        assert len(sound(output)) == pytest.approx(len(sound(path)), abs=2100)
+        assert len(read_audio(output)) == pytest.approx(len(read_audio(path)), abs=2100)
         assert float(after["audio"]["start_time"]) == pytest.approx(float(before["audio"]["start_time"]), abs=0.025)
 
 
@@ -221,7 +221,7 @@ def test_memory_does_not_grow_with_length(toy, long_video, tmp_path):
     short = write_video(tmp_path / "short.mp4", (balls(16, width=320, height=240) * 7)[:100], audio="aac")
     code = """
 from runtime.cli import main
-main(standalone_mode=False)
+main()
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))"""
     peaks = [int(python(code, path, "--engine", toy, "-o", f"{tmp_path}/out/").stdout) for path in (short, long_video)]
     assert peaks[1] < 1.1 * peaks[0]

@@ -23,7 +23,7 @@ from runtime.video.reading.source import Source
 from runtime.video.reading.timeline import TimedPacket, Timeline, next_pts
 from runtime.video.reading.validation import declared_size, has_broken_blocks
 from runtime.video.settings import Settings
-from runtime.video.writing.webm_aspect import PLACEHOLDER, set_pixel_aspect
+from runtime.video.writing.video_sink import ASPECT_PLACEHOLDER, set_webm_pixel_aspect
 
 from .videos import balls, needs_ffmpeg, seeded, synthetic, write_video
 
@@ -214,7 +214,7 @@ def test_a_mangled_file_gives_only_our_errors(tmp_path, suffix):
 
 def test_the_webm_patch_moves_nothing_or_gives_our_error(tmp_path):
     path = write_video(
-        tmp_path / "a.webm", balls(2), "libvpx-vp9", setup=lambda s: s.metadata.update(title=PLACEHOLDER)
+        tmp_path / "a.webm", balls(2), "libvpx-vp9", setup=lambda s: s.metadata.update(title=ASPECT_PLACEHOLDER)
     )
 
     @settings(seeded, max_examples=200)
@@ -223,11 +223,11 @@ def test_the_webm_patch_moves_nothing_or_gives_our_error(tmp_path):
     def patch(content, side, wide, high):
         file = io.BytesIO(content)
         try:
-            set_pixel_aspect(file, side, side, Fraction(wide, high))
+            set_webm_pixel_aspect(file, side, side, Fraction(wide, high))
         except MamError:
             assert file.getvalue() == content
         else:
             assert len(file.getvalue()) == len(content)
-            assert file.getvalue().count(PLACEHOLDER.encode()) == 0
+            assert file.getvalue().count(ASPECT_PLACEHOLDER.encode()) == 0
 
     patch()

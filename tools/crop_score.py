@@ -18,7 +18,7 @@ from runtime import Engine
 from runtime.images import decode
 from runtime.video.job import process
 from runtime.video.settings import Settings
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still
 
 
 def locate_crops(video: Video, crops: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -23,7 +23,7 @@ from runtime.images import list_images, resize
 from runtime.spec import Spec
 from runtime.video.job import process
 from runtime.video.settings import Settings
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still
 from runtime.video.writing.video_sink import X264
 
 

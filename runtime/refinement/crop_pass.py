@@ -140,9 +140,7 @@ class ClipPasses:
         self._spec = schedule.session.spec
         self._queue = ClipQueue[list[Crop]](schedule)
         self._views: list[FrameView] = []  # The frames that await the crop pass, from the start of a clip.
-        self._coarse: list[
-            _CoarseResult
-        ] = []  # For the first frames of those clips, as far as the coarse pass has got.
+        self._coarse: list[_CoarseResult] = []  # For the first frames of those clips, as far as they are known.
         self._tracker: RegionTracker | None = None
 
     def push(self, view: FrameView) -> Iterator[Patch]:

@@ -10,7 +10,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from ..images import resize
-from ..refinement import Window
+from ..refinement import Region
 
 # FFmpeg's numbers for colour matrices and colour ranges.
 RGB, BT709, UNSPECIFIED, BT601 = 0, 1, 2, 5
@@ -52,12 +52,12 @@ class Frame:
 
     def for_network(self, size: int) -> np.ndarray:
         """Return the whole frame as uint8 RGB of shape (size, size, 3)."""
-        return self.rgb(Window.whole(self.shape), (size, size))
+        return self.rgb(Region.whole(self.shape), (size, size))
 
-    def rgb(self, window: Window, shape: tuple[int, int]) -> np.ndarray:
+    def rgb(self, region: Region, shape: tuple[int, int]) -> np.ndarray:
         """Return a region of the frame as uint8 RGB, resized to `shape`."""
         # Resizing and colour conversion are both linear, so we can resize first and convert far fewer pixels.
-        resized = self._resized_planes(window, shape)
+        resized = self._resized_planes(region, shape)
         if self.av_frame.format.is_rgb:
             green, blue, red = resized[:3]
             return cv2.merge([red, green, blue])
@@ -65,15 +65,15 @@ class Frame:
         yuv.colorspace, yuv.color_range = self.av_frame.colorspace, self.av_frame.color_range
         return convert(yuv, "rgb24", RGB).to_ndarray()
 
-    def luma_chroma(self, window: Window, shape: tuple[int, int]) -> np.ndarray:
+    def luma_chroma(self, region: Region, shape: tuple[int, int]) -> np.ndarray:
         """Return a region of the frame as uint8 YCrCb, resized to `shape`."""
         if self.av_frame.format.is_rgb:
-            return cv2.cvtColor(self.rgb(window, shape), cv2.COLOR_RGB2YCrCb)
-        y, cb, cr = self._resized_planes(window, shape)
+            return cv2.cvtColor(self.rgb(region, shape), cv2.COLOR_RGB2YCrCb)
+        y, cb, cr = self._resized_planes(region, shape)
         return cv2.merge([y, cr, cb])
 
-    def _resized_planes(self, window: Window, shape: tuple[int, int]) -> list[np.ndarray]:
-        return [resize(window.of_plane(plane, self.shape), *shape) for plane in planes(self.av_frame)]
+    def _resized_planes(self, region: Region, shape: tuple[int, int]) -> list[np.ndarray]:
+        return [resize(region.of_plane(plane, self.shape), *shape) for plane in planes(self.av_frame)]
 
 
 def planes(frame: av.VideoFrame) -> list[np.ndarray]:

@@ -19,10 +19,10 @@ import av
 from ..engine import Engine
 from ..errors import BackendError, MamError, UsageError
 from ..files import STANDARD_STREAM, StrPath, claim, remove_leftovers, scratch_in
-from .reading.header import Header
-from .reading.items import open_input
+from .reading.source import Header
+from .reading.source import open_input
 from .reading.locations import location_of
-from .reframing.look_ahead import reframed, window_for
+from .reframing import reframed, window_for
 from .settings import Format, Settings, mode_for
 from .stages import add_maps
 from .threads import Stopped, interruptibly
@@ -138,7 +138,7 @@ def _run(
             raise
 
         # Write each frame.
-        frames = stack.enter_context(closing(add_maps(items, engine, settings, stopped, sink.write_sound)))
+        frames = stack.enter_context(closing(add_maps(items, engine, settings, stopped, sink.write_audio)))
         for frame in reframed(frames, settings, header) if settings.mode == "crop" else frames:
             if stopped() and not header.live:
                 break

@@ -13,11 +13,11 @@ import av
 import cv2
 import numpy as np
 
-from .picture import Picture, planes
-from .reading.header import Header
-from .reading.sound import Sound
+from .frame import Frame, planes
+from .reading.source import Header
+from .reading.audio import Audio
 from .settings import Settings
-from .stages import Mapped
+from .stages import MappedFrame
 
 # Buffering.
 LOOK_AHEAD, LIVE_LOOK_AHEAD = 2.0, 0.3  # Seconds, for a file and for a live source.
@@ -53,20 +53,17 @@ MIN_PAN = 0.08  # Window lengths. No pan starts for less, unless the window has 
 EASING, MIN_EASING = 1.2, 0.8  # Seconds over which a pan is spread, with a long look-ahead and with a short one.
 
 
-def reframed(results: Iterable[Mapped | Sound], settings: Settings, header: Header) -> Iterator[Mapped | Sound]:
+def reframed(results: Iterable[MappedFrame], settings: Settings, header: Header) -> Iterator[MappedFrame]:
     """Crop each frame, and pass audio through at once. If `results` raises, the buffered frames are yielded first."""
     look_ahead = LIVE_LOOK_AHEAD if header.live else LOOK_AHEAD
     shot: _Shot | None = None
     try:
         for result in results:
-            if isinstance(result, Sound):
-                yield result
-                continue
-            window = window_for(result.picture, settings)
+            window = window_for(result.frame, settings)
             if not shot or result.after_cut or window != shot.window:
                 if shot:
                     yield from shot.flush()
-                shot = _Shot(window, result.picture, look_ahead, header.rate)
+                shot = _Shot(window, result.frame, look_ahead, header.rate)
             yield from shot.push(result)
     except Exception:
         if shot:
@@ -76,7 +73,7 @@ def reframed(results: Iterable[Mapped | Sound], settings: Settings, header: Head
         yield from shot.flush()
 
 
-def window_for(frame: Picture, settings: Settings) -> "CropWindow":
+def window_for(frame: Frame, settings: Settings) -> "CropWindow":
     """Return the largest window of the wanted aspect ratio. A frame that already has that ratio is kept whole."""
     height, width = frame.shape
     ratio = settings.aspect_ratio / frame.pixel_aspect
@@ -119,16 +116,16 @@ class CropWindow:
     def max_offset(self) -> int:
         return max(self.frame_height - self.height, self.frame_width - self.width)
 
-    def cut_out(self, frame: Picture, offset: float) -> Picture:
+    def cut_out(self, frame: Frame, offset: float) -> Frame:
         """Crop `frame` at `offset` pixels from its top or left edge. Sub-pixel offsets keep a slow pan smooth."""
-        source = frame.frame
+        source = frame.av_frame
         cropped = av.VideoFrame(self.width, self.height, source.format.name)
         cropped.colorspace, cropped.color_range = source.colorspace, source.color_range
         cropped.color_primaries, cropped.color_trc = source.color_primaries, source.color_trc
         for plane, target in zip(planes(source), planes(cropped), strict=True):
             is_subsampled = plane.shape != frame.shape
             self._crop_plane(plane, target, offset / 2 if is_subsampled else offset)
-        return replace(frame, frame=cropped)
+        return replace(frame, av_frame=cropped)
 
     def _crop_plane(self, plane: np.ndarray, target: np.ndarray, offset: float) -> None:
         """Copy the pixels if `offset` is a whole number, and otherwise resample them with a Lanczos filter."""
@@ -155,31 +152,31 @@ class CropWindow:
 class _Shot:
     """Buffers the frames between two scene cuts, so that each is cropped only after the camera has seen later ones."""
 
-    def __init__(self, window: CropWindow, first: Picture, look_ahead: float, rate: Fraction) -> None:
+    def __init__(self, window: CropWindow, first: Frame, look_ahead: float, rate: Fraction) -> None:
         self.window = window
-        frame_bytes = sum(plane.buffer_size for plane in first.frame.planes)
+        frame_bytes = sum(plane.buffer_size for plane in first.av_frame.planes)
         self._capacity = min(MAX_BUFFERED_BYTES // frame_bytes, MAX_BUFFERED_FRAMES)
         self._look_ahead = look_ahead if window.max_offset > 1 else 0
         self._camera = _Camera(window, min(look_ahead, float(self._capacity / rate)))
-        self._buffer: deque[Mapped] = deque()
+        self._buffer: deque[MappedFrame] = deque()
 
-    def push(self, mapped: Mapped) -> Iterator[Mapped]:
-        frame = mapped.picture
+    def push(self, mapped: MappedFrame) -> Iterator[MappedFrame]:
+        frame = mapped.frame
         self._camera.observe(mapped.saliency, frame.seconds, float(frame.duration * frame.time_base))
         self._buffer.append(mapped)
         while self._buffer and (
-            len(self._buffer) > self._capacity or frame.seconds - self._buffer[0].picture.seconds >= self._look_ahead
+            len(self._buffer) > self._capacity or frame.seconds - self._buffer[0].frame.seconds >= self._look_ahead
         ):
             yield self._crop_oldest()
 
-    def flush(self) -> Iterator[Mapped]:
+    def flush(self) -> Iterator[MappedFrame]:
         while self._buffer:
             yield self._crop_oldest()
 
-    def _crop_oldest(self) -> Mapped:
+    def _crop_oldest(self) -> MappedFrame:
         mapped = self._buffer.popleft()
-        offset = self._camera.offset_at(mapped.picture.seconds)
-        return replace(mapped, picture=self.window.cut_out(mapped.picture, offset))
+        offset = self._camera.offset_at(mapped.frame.seconds)
+        return replace(mapped, frame=self.window.cut_out(mapped.frame, offset))
 
 
 class _Framing:

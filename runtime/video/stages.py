@@ -15,9 +15,9 @@ import numpy as np
 
 from ..engine import Engine
 from ..live import Live, PreparedFrame, Result
-from .picture import Picture
-from .reading.items import Items
-from .reading.sound import Sound
+from .frame import Frame
+from .reading.source import Items
+from .reading.audio import Audio
 from .settings import Settings
 from .threads import Channel, Stopped
 
@@ -26,20 +26,20 @@ READER_EXIT_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Mapped:
+class MappedFrame:
     """A frame with its map, and whether a scene cut comes just before it. That is never true for the first frame.
 
     A refined map that will be drawn is uint8 at the frame's size. Any other is float32 at the network's size.
     """
 
-    picture: Picture
+    frame: Frame
     saliency: np.ndarray
     after_cut: bool
 
 
 def add_maps(
-    items: Items, engine: Engine, settings: Settings, stopped: Stopped, on_audio: Callable[[Sound], None]
-) -> Generator[Mapped, None, None]:
+    items: Items, engine: Engine, settings: Settings, stopped: Stopped, on_audio: Callable[[Audio], None]
+) -> Generator[MappedFrame, None, None]:
     """Give each frame of `items` with its map. Audio goes to `on_audio` instead, which runs on the caller's thread.
 
     If the input fails or is `stopped`, the frames that have reached the engine are still given first.
@@ -48,16 +48,16 @@ def add_maps(
     needs_alpha = refine and settings.mode != "crop"
     live = Live(engine.session, "motion" if settings.mode == "motion" else "saliency", refine)
     frames = Channel[PreparedFrame](QUEUE_LENGTH)
-    results = Channel[Result | Sound](QUEUE_LENGTH)
+    results = Channel[Result | Audio](QUEUE_LENGTH)
     reader = frames.feed(_read(items, live, on_audio=results.put))
     network = results.feed(_infer(frames.receive(stopped), live))
     try:
         for result in results.receive():
-            if isinstance(result, Sound):
+            if isinstance(result, Audio):
                 on_audio(result)
             else:
                 saliency = result.alpha() if needs_alpha else result.small_map()
-                yield Mapped(result.frame.view, saliency, result.frame.after_cut)
+                yield MappedFrame(result.frame.view, saliency, result.frame.after_cut)
     finally:
         frames.abandon()
         results.abandon()
@@ -66,10 +66,10 @@ def add_maps(
         reader.join(READER_EXIT_SECONDS)
 
 
-def _read(items: Items, live: Live, on_audio: Callable[[Sound], None]) -> Iterator[PreparedFrame]:
+def _read(items: Items, live: Live, on_audio: Callable[[Audio], None]) -> Iterator[PreparedFrame]:
     with closing(items):
         for item in items:
-            if isinstance(item, Sound):
+            if isinstance(item, Audio):
                 on_audio(item)
             else:
                 yield live.prepare(item, force_cut=item.stands_alone)

@@ -13,7 +13,6 @@ import numpy as np
 from ...errors import InputError
 from ...images import IMAGE_SUFFIXES, RAW_SUFFIXES, list_images, resize, visible
 from ...scenes import is_cut
-from ..fast_motion import is_only_motion
 from .images import is_animation, read_info, read_signature, read_still
 from .locations import PLAYLIST_SUFFIXES, VIDEO_SUFFIXES, has_image_suffix, is_file, real_path
 
@@ -202,7 +201,7 @@ def is_sequence(files: Sequence[Path], video_wanted: bool = False) -> bool:
     for index in np.linspace(0, pair_count - 1, min(pair_count, _COMPARED_PAIRS)).round().astype(int):
         with suppress(InputError, OSError):
             pair = [resize(read_still(path), _COMPARED_SIZE, _COMPARED_SIZE) for path in readable[index : index + 2]]
-            cuts.append(is_cut(*pair) and not is_only_motion(*pair))
+            cuts.append(is_cut(*pair))
     return sum(cuts) < len(cuts) / 2
 
 

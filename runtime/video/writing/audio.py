@@ -13,8 +13,8 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from ..reading.header import Header
-from ..reading.sound_forms import SoundDecoder
+from ..reading.source import Header
+from ..reading.audio import AudioDecoder
 
 SAMPLE_RATE = 48000
 BIT_RATE_PER_CHANNEL = 96000
@@ -54,11 +54,11 @@ class AudioTrack:
 def add_audio_track(container: OutputContainer, source: av.AudioStream, header: Header) -> AudioTrack:
     if source.codec_context is None:
         return _UndecodableTrack()
-    decoder = SoundDecoder(source)
-    formats = {decoder.stated} | (header.sound_forms or {}).get(source.index, set())
+    decoder = AudioDecoder(source)
+    formats = {decoder.declared_format} | (header.audio_formats or {}).get(source.index, set())
     # The output's header declares one codec, channel count and sample rate, so a copy needs these to be known and
     # constant. A live source may change them at any time. An excerpt is not copied, since it may start mid-packet.
-    is_constant = header.sound_forms is not None and len(formats) == 1 and all(decoder.stated)
+    is_constant = header.audio_formats is not None and len(formats) == 1 and all(decoder.declared_format)
     track: _CopiedTrack | _TranscodedTrack
     if is_constant and not header.excerpt and _can_copy(source, container.format.name):
         track = _CopiedTrack(container, source, header.origin)
@@ -122,7 +122,7 @@ class _CopiedTrack(AudioTrack):
 class _TranscodedTrack(AudioTrack):
     """Resamples audio whose rate and layout may change midway, and encodes it as one continuous track."""
 
-    def __init__(self, container: OutputContainer, decoder: SoundDecoder, channels: int, header: Header) -> None:
+    def __init__(self, container: OutputContainer, decoder: AudioDecoder, channels: int, header: Header) -> None:
         self._container, self._decoder = container, decoder
         self._origin, self._live = header.origin, header.live
         self.stream: Any = container.add_stream("libopus" if container.format.name == "webm" else "aac", SAMPLE_RATE)

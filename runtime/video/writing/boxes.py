@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 
 from ...files import print_now
-from ...resizing import to_frame_size
-from ..stages import Mapped
+from ...images import to_frame_size
+from ..stages import MappedFrame
 from .sinks import PeriodicSync, Sink
 
 BOXES_FORMAT = 1
@@ -47,8 +47,8 @@ class BoxPrinter(Sink):
         self._origin = origin
         self._tracker = Tracker()
 
-    def _write(self, mapped: Mapped) -> None:
-        frame = mapped.picture
+    def _write(self, mapped: MappedFrame) -> None:
+        frame = mapped.frame
         height, width = frame.shape
         boxes = _find_boxes(mapped.saliency, height, width)
         if mapped.after_cut:

@@ -12,9 +12,9 @@ import numpy as np
 
 from ...errors import InputError
 from ...images import resize
-from ...refinement.foreground import own_colours
-from ...resizing import to_frame_size
-from ..picture import FULL, LIMITED, RGB, Picture, convert, planes
+from ...refinement.colours import decontaminate
+from ...images import to_frame_size
+from ..frame import FULL, LIMITED, RGB, Frame, convert, planes
 from ..reading.locations import display_name, is_file
 from ..reading.source import Source
 from ..settings import MAP_MODES, Settings
@@ -51,11 +51,11 @@ class Renderer:
         elif settings.mode == "replace":
             self._background = _Background(settings.background or GREEN_SCREEN, layout, matrix)
 
-    def render(self, frame: Picture, saliency: np.ndarray) -> av.VideoFrame:
+    def render(self, frame: Frame, saliency: np.ndarray) -> av.VideoFrame:
         """`saliency` may have any size, and is either uint8 or floats in [0, 1]."""
         mode = self._settings.mode
         if mode == "crop":  # The frame is already cropped.
-            return convert(frame.frame, self._layout, self._matrix)
+            return convert(frame.av_frame, self._layout, self._matrix)
         height, width = frame.shape
         # Drawing on a new frame also drops the source's side data, such as its rotation and EXIF.
         output = av.VideoFrame(width, height, self.pixel_format)
@@ -82,13 +82,13 @@ class Renderer:
         for plane in chroma:
             plane[:] = 128
 
-    def _composite(self, frame: Picture, mask: np.ndarray, targets: list[np.ndarray]) -> None:
+    def _composite(self, frame: Frame, mask: np.ndarray, targets: list[np.ndarray]) -> None:
         mode = self._settings.mode
-        sources = planes(convert(frame.frame, self._layout, self._matrix))
+        sources = planes(convert(frame.av_frame, self._layout, self._matrix))
         # Subsampled chroma planes need an alpha of their own size.
         alphas = {shape: self._alpha(mask, shape) for shape in {plane.shape for plane in sources}}
         if mode in ("cutout", "replace") and not self._settings.raw:
-            sources = own_colours(frame, sources, alphas, self._matrix == RGB)
+            sources = decontaminate(frame, sources, alphas, self._matrix == RGB)
         background = self._background.planes_at(frame.seconds, *frame.shape) if self._background else []
         for index, source in enumerate(sources):
             alpha, target = alphas[source.shape], targets[index]
@@ -170,13 +170,13 @@ class _Background:
             return
         loop_start = 0.0
         while True:
-            with Source(name) as source, closing(source.pictures()) as frames:
+            with Source(name) as source, closing(source.frames()) as frames:
                 for index, frame in enumerate(frames):
                     if index == 0:
                         first_timestamp = frame.seconds
                     # Each loop finds the same damage again, so keep the longest list of notes.
                     self.notes = max(self.notes, source.notes(), key=len) if loop_start else source.notes()
-                    yield loop_start + frame.seconds - first_timestamp, frame.frame
+                    yield loop_start + frame.seconds - first_timestamp, frame.av_frame
             if index == 0:
                 return
             loop_start += frame.seconds - first_timestamp + float(frame.duration * frame.time_base)

@@ -9,10 +9,10 @@ import cv2
 
 from ...errors import InputError
 from ...files import flush
-from ..picture import RGB, planes
-from ..reading.sound import Sound
+from ..frame import RGB, planes
+from ..reading.audio import Audio
 from ..settings import Settings
-from ..stages import Mapped
+from ..stages import MappedFrame
 from .rendering import Renderer
 
 SYNC_INTERVAL = 2  # Seconds.
@@ -24,14 +24,14 @@ class Sink:
     def __init__(self) -> None:
         self.frames = 0
 
-    def write(self, mapped: Mapped) -> None:
+    def write(self, mapped: MappedFrame) -> None:
         self._write(mapped)
         self.frames += 1
 
-    def _write(self, mapped: Mapped) -> None:
+    def _write(self, mapped: MappedFrame) -> None:
         raise NotImplementedError
 
-    def write_audio(self, audio: Sound) -> None:
+    def write_audio(self, audio: Audio) -> None:
         """Write one audio packet. Only video files receive audio."""
 
     def finish(self) -> None:
@@ -68,14 +68,14 @@ class PngSink(Sink):
         if is_folder:
             path.mkdir()
 
-    def _write(self, mapped: Mapped) -> None:
-        channels = planes(self._renderer.render(mapped.picture, mapped.saliency))
+    def _write(self, mapped: MappedFrame) -> None:
+        channels = planes(self._renderer.render(mapped.frame, mapped.saliency))
         if len(channels) == 1:
             image = channels[0]
         else:
             green, blue, red, *alpha = channels
             image = cv2.merge([blue, green, red, *alpha])
-        name = mapped.picture.name or f"{self.frames:06d}"
+        name = mapped.frame.name or f"{self.frames:06d}"
         path = self._path / f"{name}.png" if self._is_folder else self._path
         content = cv2.imencode(".png", image)[1].data
         try:

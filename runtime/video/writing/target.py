@@ -10,7 +10,7 @@ from pathlib import Path
 from ...errors import InputError
 from ...images import IMAGE_SUFFIXES
 from ..reading.locations import is_folder, is_local, real_path
-from ..reading.stamps import files_of
+from ..reading.discovery import files_of
 
 _BACKUP = "replaced"  # The name that the previous output has in the temporary folder.
 

@@ -15,11 +15,11 @@ from av.codec.hwaccel import HWAccel
 
 from ...cuda.driver import Device
 from ...errors import BackendError, InputError
-from ..picture import BT601, BT709, LIMITED, RGB
-from ..reading.header import Header
-from ..reading.sound import Sound
+from ..frame import BT601, BT709, LIMITED, RGB
+from ..reading.source import Header
+from ..reading.audio import Audio
 from ..settings import MAP_MODES, Settings
-from ..stages import Mapped
+from ..stages import MappedFrame
 from .audio import add_audio_track
 from .rendering import Renderer
 from .sinks import PeriodicSync, Sink
@@ -68,8 +68,8 @@ class VideoSink(Sink):
         first = header.first
         is_webm = settings.format == "webm"
         self._path, self._settings, self._header = path, settings, header
-        self._size = (first.frame.width, first.frame.height)
-        self._matrix = BT709 if first.frame.colorspace in (RGB, BT709) else BT601
+        self._size = (first.av_frame.width, first.av_frame.height)
+        self._matrix = BT709 if first.av_frame.colorspace in (RGB, BT709) else BT601
         self._time_base = Fraction(1, 1000) if is_webm else first.time_base
         self._needs_aspect_patch = is_webm and first.pixel_aspect != 1
         self._durations: dict[int, int] = {}  # By timestamp, for the frames that are still in the encoder.
@@ -144,18 +144,18 @@ class VideoSink(Sink):
         encoder.width, encoder.height = self._size
         encoder.pix_fmt = codec.pixel_format or self._renderer.pixel_format
         encoder.colorspace, encoder.color_range = self._matrix, LIMITED
-        encoder.color_primaries, encoder.color_trc = first.frame.color_primaries, first.frame.color_trc
+        encoder.color_primaries, encoder.color_trc = first.av_frame.color_primaries, first.av_frame.color_trc
         encoder.sample_aspect_ratio = first.pixel_aspect
         encoder.thread_type = "AUTO"
         encoder.open()
         self._container, self._stream = container, stream
 
-    def write_audio(self, audio: Sound) -> None:
+    def write_audio(self, audio: Audio) -> None:
         with self._rollback_on_error():
             self._audio[audio.track].write(audio.packet)
 
-    def _write(self, mapped: Mapped) -> None:
-        frame, header = mapped.picture, self._header
+    def _write(self, mapped: MappedFrame) -> None:
+        frame, header = mapped.frame, self._header
         height, width = frame.shape
         if (width, height) != self._size:
             name = f"The crop of {header.name}" if self._settings.mode == "crop" else header.name
