@@ -54,7 +54,7 @@ EASING, MIN_EASING = 1.2, 0.8  # Seconds over which a pan is spread, with a long
 
 
 def reframed(results: Iterable[MappedFrame], settings: Settings, header: Header) -> Iterator[MappedFrame]:
-    """Crop each frame, and pass audio through at once. If `results` raises, the buffered frames are yielded first."""
+    """Crop each frame. If `results` raises, the buffered frames are yielded first."""
     look_ahead = LIVE_LOOK_AHEAD if header.live else LOOK_AHEAD
     shot: _Shot | None = None
     try:
