@@ -1,10 +1,9 @@
-"""`mam-eval`'s job: scores by the authors' protocol, and of how the masks look."""
+"""Scores saliency maps against a labelled data set, and prints the results. `mam-eval` is built on this."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from itertools import pairwise, starmap
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,52 +12,53 @@ import numpy as np
 
 from mamnet.datasets import Video
 from mamnet.labels import Label, read_label
-from mamnet.metrics import Score, as_scored, average, score_frame, scored_frames
+from mamnet.metrics import Score, as_scored, average, boundary_f, score_frame, scored_frames, temporal_change
 from runtime import Engine, InputError
 from runtime.backends.cpu import usable_cores
+from runtime.command import print_table
 from runtime.errors import require
 from runtime.images import decode, resize
 from runtime.video.stills.reader import read_still
 from runtime.video.threads import ahead
 
-from .appearance import Appearance, boundary_f, change, mean_figures, video_figures
+FORMAT = 1  # The version of the JSON file that `mam-eval` writes.
+MEASURES = {"s_measure": "S", "mae": "MAE", "max_f": "max F", "boundary_f": "Boundary F", "flicker": "Flicker"}
+_PREFETCHED_FRAMES = 8
+_QUEUED_FRAMES_PER_CORE = 4
 
-FORMAT = 1
-
-# For each frame of a video: its map, or the file that holds it.
-Predictions = Callable[[Video], Iterator[np.ndarray | Path]]
-Truth = Callable[[], Label]  # Reads what one frame's map should be.
-Scored = TypeVar("Scored")
+Prediction = np.ndarray | Path  # A frame's map, or the image file that holds it.
+Predictions = Callable[[Video], Iterator[Prediction]]  # It yields a prediction for every frame of the video.
+Result = TypeVar("Result")
 
 
-class _Predicted(NamedTuple):
-    """A frame's file, and its map or the file that holds that."""
-
-    frame: Path
-    saliency: np.ndarray | Path
-
-    @property
-    def exists(self) -> bool:
-        return not isinstance(self.saliency, Path) or self.saliency.is_file()
-
-    def read_map(self, shape: tuple[int, ...]) -> np.ndarray:
-        saliency = self.saliency
-        return as_scored(decode(saliency, cv2.IMREAD_GRAYSCALE) if isinstance(saliency, Path) else saliency, shape)
-
-    def read_frame(self, shape: tuple[int, ...]) -> np.ndarray:
-        return resize(cv2.cvtColor(read_still(self.frame), cv2.COLOR_RGB2GRAY), *shape)
+class _FrameResult(NamedTuple):
+    score: Score
+    boundary_f: float
+    area: float  # The fraction of the label that is foreground.
+    change: float | None  # The result of `temporal_change`, or None if the previous frame has no map.
 
 
 def from_engine(engine: Engine, refine: bool = False) -> Predictions:
-    return lambda video: engine.stream(_frames(video), refine=refine)
+    """Return the predictions of an engine, for `evaluate`.
+
+    Args:
+        engine: The engine to run on each video. It must stay open until `evaluate` returns.
+        refine: Whether to score refined maps, as `mam-run` draws them, rather than the network's raw maps.
+    """
+    return lambda video: engine.stream(_read_frames(video), refine=refine)
 
 
-def _frames(video: Video) -> Iterator[np.ndarray]:
-    return ahead(map(read_still, video.frames), 8)
+def _read_frames(video: Video) -> Iterator[np.ndarray]:
+    return ahead(map(read_still, video.frames), _PREFETCHED_FRAMES)
 
 
 def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:
-    """`<video>/<frame>.png`, or for a flat image set `<image>.png`."""
+    """Return predictions that were saved as images, for `evaluate`.
+
+    Args:
+        folder: It contains `<video>/<frame>.png`, or `<image>.png` for a data set of still images.
+        videos: The data set. Each of its labelled frames must have a prediction.
+    """
 
     def paths(video: Video) -> Iterator[Path]:
         return ((folder if video.still else folder / video.name) / f"{frame.stem}.png" for frame in video.frames)
@@ -70,7 +70,7 @@ def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:
 
 
 def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: Path | None = None) -> Engine:
-    """The reference network in PyTorch."""
+    """Return an engine that runs the reference network of a checkpoint in PyTorch."""
     import torch
 
     from mamnet.pretrained import load_network
@@ -93,109 +93,159 @@ def checkpoint_engine(ckpt: Path, size: int, device: str | None, backbone_file: 
 def evaluate(
     videos: Sequence[Video], predictions: Predictions, on_frame: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """`s_measure`, `mae`, `max_f`, `boundary_f` and `flicker`: overall, and for each of `videos` that is no still."""
-    truths = [{t: partial(_label, video, t) for t in scored_frames(video)} for video in videos]
-    frames = _score_frames(videos, truths, predictions, _score_with_appearance, on_frame)
-    result = _summary(videos, [[score for score, _ in video] for video in frames])
-    appearances = [video_figures([appearance for _, appearance in video]) for video in frames]
-    for video, figures in zip(videos, appearances, strict=True):
+    """Score predictions against the labels of a data set.
+
+    Args:
+        videos: The data set, from `mamnet.datasets.find_videos`.
+        predictions: The maps to score, from `from_engine` or `from_folder`.
+        on_frame: Called after each predicted frame, for example to advance a progress bar.
+
+    Returns:
+        `s_measure`, `mae`, `max_f`, `boundary_f` and `flicker`, averaged over the videos. `frames` is the number of
+        scored frames, and `videos` has the five scores of each video by name. Still images have no entry there, and
+        their `flicker` is None.
+    """
+    results = _score_in_parallel(videos, scored_frames, predictions, _score_saliency, on_frame)
+    summary = _summarise(videos, [[frame.score for frame in frames] for frames in results])
+    boundaries = [float(np.mean([frame.boundary_f for frame in frames])) for frames in results]
+    flickers = [_flicker(frames) for frames in results]
+    for video, boundary, flicker in zip(videos, boundaries, flickers, strict=True):
         if not video.still:
-            result["videos"][video.name] |= figures
-    return mean_figures(appearances) | result
+            summary["videos"][video.name] |= {"boundary_f": boundary, "flicker": flicker}
+    known = [flicker for flicker in flickers if flicker is not None]
+    return {"boundary_f": float(np.mean(boundaries)), "flicker": float(np.mean(known)) if known else None, **summary}
+
+
+def _flicker(frames: Sequence[_FrameResult]) -> float | None:
+    """Return the mean temporal change of one video's maps, as a fraction of the mean area of its objects."""
+    changes = [frame.change for frame in frames if frame.change is not None]
+    area = np.mean([frame.area for frame in frames])
+    return float(np.mean(changes) / area) if changes and area else None
 
 
 def with_motion_labels(videos: Sequence[Video]) -> list[Video]:
-    """Those in which two neighbouring frames both have a label."""
+    """Return the videos in which two adjacent frames both have a label."""
     return [video for video in videos if _labelled_pairs(video)]
+
+
+def _labelled_pairs(video: Video) -> list[int]:
+    """Return the index of each labelled frame whose next frame is labelled too."""
+    return [t for t, pair in enumerate(pairwise(video.labels)) if all(pair)]
 
 
 def evaluate_motion(
     videos: Sequence[Video], engine: Engine, on_frame: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """The authors' three scores of the motion head. Its truth is where the labels of two neighbouring frames differ."""
-    if not (videos := with_motion_labels(videos)):
+    """Return the motion head's S-measure, MAE and max F. Its target is where the labels of adjacent frames differ."""
+    videos = with_motion_labels(videos)
+    if not videos:
         raise InputError("Motion is scored on neighbouring frames that both have a label, and there are none.")
-    truths = [{t: partial(_change, video, t) for t in _labelled_pairs(video)} for video in videos]
-    scores = _score_frames(videos, truths, lambda video: engine.stream_motion(_frames(video)), _score, on_frame)
-    return _summary(videos, scores)
+
+    def predictions(video: Video) -> Iterator[Prediction]:
+        return engine.stream_motion(_read_frames(video))
+
+    return _summarise(videos, _score_in_parallel(videos, _labelled_pairs, predictions, _score_motion, on_frame))
 
 
-def _labelled_pairs(video: Video) -> list[int]:
-    return [t for t, pair in enumerate(pairwise(video.labels)) if all(pair)]
-
-
-def _label(video: Video, index: int) -> Label:
-    label = video.labels[index]
-    assert label
-    return read_label(label)
-
-
-def _change(video: Video, index: int) -> Label:
-    first = _label(video, index)
-    second = resize(_label(video, index + 1).mask, *first.mask.shape)
-    return first._replace(mask=((first.mask > 128) != (second > 128)) * np.uint8(255))
-
-
-def _score_frames(
+def _score_in_parallel(
     videos: Sequence[Video],
-    truths: Sequence[Mapping[int, Truth]],
+    frames_to_score: Callable[[Video], list[int]],
     predictions: Predictions,
-    score: Callable[[Truth, _Predicted, _Predicted | None], Scored],
+    score: Callable[[Video, int, Prediction, Prediction | None], Result],
     on_frame: Callable[[], None],
-) -> list[list[Scored]]:
-    """`truths` has, for each video, the frames to score. `score` is also given the frame before."""
+) -> list[list[Result]]:
+    """Call `score(video, index, prediction, previous prediction)` on the chosen frames, and group results by video."""
+    wanted = [set(frames_to_score(video)) for video in videos]
     require("py_sod_metrics")
-    scores: list[list[Scored]] = [[] for _ in videos]
-    under_way: deque[tuple[int, Future[Scored]]] = deque()
-
-    def collect(down_to: int) -> None:
-        while len(under_way) > down_to:
-            number, future = under_way.popleft()
-            scores[number].append(future.result())
-
-    # NumPy and OpenCV release the GIL, so threads use every core.
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    futures: list[list[Future[Result]]] = [[] for _ in videos]
+    queued: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(usable_cores()) as pool:  # NumPy and OpenCV release the GIL, so threads use every core.
         for number, video in enumerate(videos):
-            before = None
-            for index, predicted in enumerate(starmap(_Predicted, zip(video.frames, predictions(video), strict=True))):
-                if truth := truths[number].get(index):
-                    under_way.append((number, pool.submit(score, truth, predicted, before)))
-                    collect(4 * usable_cores())
-                before = predicted
+            previous = None
+            for index, prediction in zip(range(len(video.frames)), predictions(video), strict=True):
+                if index in wanted[number]:
+                    queued.append(pool.submit(score, video, index, prediction, previous))
+                    futures[number].append(queued[-1])
+                    if len(queued) > _QUEUED_FRAMES_PER_CORE * usable_cores():
+                        queued.popleft().result()  # Waiting here limits how many maps are in memory.
+                previous = prediction
                 on_frame()
-        collect(0)
-    return scores
+    return [[future.result() for future in of_video] for of_video in futures]
 
 
-def _summary(videos: Sequence[Video], scores: list[list[Score]]) -> dict[str, Any]:
-    by_video = list(map(average, scores))
-    return {
-        **average(by_video).figures(),
-        "frames": sum(map(len, scores)),
-        "videos": {
-            video.name: score.figures() for video, score in zip(videos, by_video, strict=True) if not video.still
-        },
-    }
+def _summarise(videos: Sequence[Video], scores: list[list[Score]]) -> dict[str, Any]:
+    means = list(map(average, scores))
+    by_name = {video.name: mean.figures() for video, mean in zip(videos, means, strict=True) if not video.still}
+    return {**average(means).figures(), "frames": sum(map(len, scores)), "videos": by_name}
 
 
-def _score(truth: Truth, predicted: _Predicted, _: _Predicted | None) -> Score:
-    label = truth()
-    return score_frame(*_without_ignored(predicted.read_map(label.mask.shape), label))
-
-
-def _score_with_appearance(truth: Truth, predicted: _Predicted, before: _Predicted | None) -> tuple[Score, Appearance]:
-    label, changed = truth(), None
+def _score_saliency(video: Video, index: int, prediction: Prediction, previous: Prediction | None) -> _FrameResult:
+    label = _read_label(video, index)
     shape = label.mask.shape
-    grey = predicted.read_map(shape)
-    if before and before.exists:
-        changed = change(grey, before.read_map(shape), predicted.read_frame(shape), before.read_frame(shape))
-    grey, mask = _without_ignored(grey, label)
+    saliency = _read_map(prediction, shape)
+    change = None
+    # A folder of predictions may have no file for the previous frame, if that frame has no label.
+    if previous is not None and (not isinstance(previous, Path) or previous.is_file()):
+        frames = [cv2.cvtColor(read_still(video.frames[t]), cv2.COLOR_RGB2GRAY) for t in (index, index - 1)]
+        change = temporal_change(saliency, _read_map(previous, shape), *(resize(frame, *shape) for frame in frames))
+    saliency, mask = _clear_ignored(saliency, label)
     is_object = mask > 127
-    return score_frame(grey, mask), Appearance(boundary_f(grey > 127, is_object), float(is_object.mean()), changed)
+    boundary = boundary_f(saliency > 127, is_object)
+    return _FrameResult(score_frame(saliency, mask), boundary, float(is_object.mean()), change)
 
 
-def _without_ignored(grey: np.ndarray, label: Label) -> tuple[np.ndarray, np.ndarray]:
-    """The map and the mask. Whatever is predicted where the label says to ignore counts as right."""
+def _score_motion(video: Video, index: int, prediction: Prediction, previous: Prediction | None) -> Score:
+    first = _read_label(video, index)
+    second = resize(_read_label(video, index + 1).mask, *first.mask.shape)
+    changed = Label(((first.mask > 128) != (second > 128)) * np.uint8(255), first.ignored)
+    return score_frame(*_clear_ignored(_read_map(prediction, second.shape), changed))
+
+
+def _read_label(video: Video, index: int) -> Label:
+    path = video.labels[index]
+    assert path
+    return read_label(path)
+
+
+def _read_map(prediction: Prediction, shape: tuple[int, ...]) -> np.ndarray:
+    return as_scored(decode(prediction, cv2.IMREAD_GRAYSCALE) if isinstance(prediction, Path) else prediction, shape)
+
+
+def _clear_ignored(saliency: np.ndarray, label: Label) -> tuple[np.ndarray, np.ndarray]:
+    """Return the map and the mask with the ignored pixels set to background, so any prediction there is correct."""
     if label.ignored is None:
-        return grey, label.mask
-    return np.where(label.ignored, grey.min(), grey), np.where(label.ignored, 0, label.mask)
+        return saliency, label.mask
+    return np.where(label.ignored, saliency.min(), saliency), np.where(label.ignored, 0, label.mask)
+
+
+def difference(scores: dict[str, Any], first: dict[str, Any]) -> dict[str, float | None]:
+    """Return `scores` minus `first` for each measure, or None where either lacks it."""
+    return {key: None if None in (scores[key], first[key]) else scores[key] - first[key] for key in MEASURES}
+
+
+def print_scores(results: list[dict[str, Any]]) -> None:
+    """Print a table of the results of `evaluate`, each with its `name` and `refined` flag, by video and overall."""
+    several = len(results) > 1
+    for number, result in enumerate(results, 1):
+        name = f"{result['name']}, refined" if result["refined"] else result["name"]
+        print(f"({number}) {name}" if several else name)
+    rows = [row for name in results[0]["videos"] for row in _rows(name, [each["videos"][name] for each in results])]
+    rows += _rows(f"All ({results[0]['frames']} frames)", results)
+    print_table("", ["Video", *([""] if several else []), *MEASURES.values()], rows)
+    for result in results:
+        if motion := result.get("motion"):
+            figures = ", ".join(f"{label} {motion[key]:.4f}" for key, label in MEASURES.items() if key in motion)
+            print(f"Motion head of {result['name']}, on {motion['frames']} pairs of frames: {figures}")
+
+
+def _rows(title: str, scores: list[dict[str, Any]]) -> list[list[str]]:
+    """Return a table row for each result, followed by a row for each later result's difference from the first."""
+
+    def cells(values: dict[str, Any], number_format: str = ".4f") -> list[str]:
+        return ["" if values[key] is None else format(values[key], number_format) for key in MEASURES]
+
+    if len(scores) == 1:
+        return [[title, *cells(scores[0])]]
+    rows = [[title if n == 1 else "", f"({n})", *cells(each)] for n, each in enumerate(scores, 1)]
+    differences = [difference(each, scores[0]) for each in scores[1:]]
+    return rows + [["", f"({n}) - (1)", *cells(each, "+.4f")] for n, each in enumerate(differences, 2)]

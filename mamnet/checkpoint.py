@@ -1,4 +1,4 @@
-"""Checkpoints: bare state dicts, for the paper's network under the authors' keys."""
+"""Saves and loads networks. A checkpoint is a bare state dict, which for the paper's network has the authors' keys."""
 
 import hashlib
 from collections import OrderedDict
@@ -9,86 +9,84 @@ import torch
 from runtime.errors import InputError
 from runtime.files import StrPath
 
-from . import authors_keys
 from .base import Network
 from .lite.network import Lite
 from .network import MMN
-from .tensor_files import read_tensors, write_tensors
-from .unwrapping import LITE_KEY, State, notes_on, unwrap
+from .tensor_files import LITE_KEY, PAPER_KEY, State, find_state_dict, metadata_of, read_tensors, write_tensors
 
-_NOTES = "mam_vsod"
+_METADATA_KEY = "mam_vsod"
 
 
-def _stored_key(network: Network, key: str) -> str:
-    return authors_keys.authors_key(key) if isinstance(network, MMN) else key
+def load(path: StrPath) -> Network:
+    """Load a checkpoint strictly, without running any pickled code. The network is returned in eval mode.
+
+    Args:
+        path: A .pth, .pt or .safetensors file from the authors or from `mam-train`.
+    """
+    return from_state(read_state(Path(path)), str(path))
+
+
+def save(network: Network, path: StrPath, motion: bool = True) -> None:
+    """Write a bare state dict. The authors' test script can load that of the paper's network.
+
+    Args:
+        network: The network to save.
+        path: The file to write. It is replaced atomically.
+        motion: Whether to include the motion head, if the network has one.
+    """
+    write_tensors(state_of(network, motion), Path(path))
+
+
+def read_state(path: Path) -> State:
+    """Return the state dict in a file, whatever a training script wrapped it in."""
+    return find_state_dict(read_tensors(path), path)
 
 
 def state_of(network: Network, motion: bool = True) -> State:
-    """The network's tensors under the keys that are stored, with or without the motion head."""
+    """Return the network's tensors under the keys that a checkpoint uses, with or without the motion head."""
     state = OrderedDict(
         (_stored_key(network, key), value.cpu().contiguous())
         for key, value in network.state_dict().items()
         if motion or not key.startswith("motion_head.")
     )
-    # Our notes go into this private attribute, which PyTorch saves. An extra key would fail the authors' strict load.
-    state._metadata = {_NOTES: {"network": network.name, "non_commercial": network.non_commercial}}  # type: ignore[attr-defined]
+    # An extra key would break the authors' strict loading, so we use this private attribute, which PyTorch also saves.
+    state._metadata = {_METADATA_KEY: {"network": network.name, "non_commercial": network.non_commercial}}  # type: ignore[attr-defined]
     return state
 
 
 def digest(state: State) -> str:
-    """Identifies the weights, whatever file they came in."""
+    """Return a SHA-256 checksum of the weights that does not depend on the format of their file."""
     result = hashlib.sha256()
     for key in sorted(key for key in state if state[key].is_floating_point()):
         result.update(state[key].float().numpy().tobytes())
     return result.hexdigest()
 
 
-def save(network: Network, path: StrPath, motion: bool = True) -> None:
-    """Write a bare state dict. The authors' test script reads that of the paper's network too."""
-    write_tensors(state_of(network, motion), Path(path))
-
-
-def load(path: StrPath) -> Network:
-    """Load a .pth, .pt or .safetensors file strictly, running no pickled code. The network is in eval mode."""
-    return from_state(read_state(Path(path)), str(path))
-
-
-def read_state(path: Path) -> State:
-    """A file's tensors, out of whatever a training script wrapped them in."""
-    return unwrap(read_tensors(path), path)
-
-
-def _empty_network(state: State, source: str) -> Network:
-    if LITE_KEY in state:
-        if state[LITE_KEY].max() > Lite.FORMAT:
-            raise InputError(f"{source} is a lite checkpoint from a later release. Upgrade mam-vsod.")
-        return Lite(motion=any(key.startswith("motion_head.") for key in state))
-    if authors_keys.FIRST_KEY in state:
-        return MMN(authors_keys.backbone_of(state), authors_keys.has_motion_head(state))
-    raise InputError(
-        f"{source} is not an MMN-VSOD checkpoint: its keys start with {next(iter(state))!r}. "
-        "Give a file from the authors or from mam-train."
-    )
+def untrained(name: str, backbone: str, motion: bool = False) -> Network:
+    """Build a network from the names in an engine's metadata. Lite has only one backbone, and ignores `backbone`."""
+    return Lite(motion) if name == Lite.name else MMN(backbone, motion)
 
 
 def from_state(state: State, source: str) -> Network:
-    """The network that `state` describes. `source` names it in errors."""
+    """Build the network that `state` belongs to, and load it. Error messages call the state dict `source`."""
     with torch.device("meta"):
-        network = _empty_network(state, source)
-    notes = notes_on(state).get(_NOTES, {})
-    wanted = {_stored_key(network, key): (key, value) for key, value in network.state_dict().items()}
+        network = _architecture_of(state, source)
+    non_commercial = bool(metadata_of(state).get(_METADATA_KEY, {}).get("non_commercial"))
+    own = network.state_dict()
+    expected = {_stored_key(network, key): value for key, value in own.items()}
     # BatchNorm's step counter affects no output, and some converters drop it.
-    state = {key: torch.tensor(0) for key in wanted if key.endswith("num_batches_tracked")} | state
+    state = {key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")} | state
     # Scripts may save single numbers beside the weights, such as the best score so far. Those are dropped.
-    state = {key: value for key, value in state.items() if key in wanted or value.ndim or "." in key}
-    faults = {
-        "missing": [key for key in wanted if key not in state],
-        "unexpected": [key for key in state if key not in wanted],
-        "of the wrong shape": [key for key in wanted if key in state and state[key].shape != wanted[key][1].shape],
+    state = {key: value for key, value in state.items() if key in expected or value.ndim or "." in key}
+    mismatches = {
+        "missing": [key for key in expected if key not in state],
+        "unexpected": [key for key in state if key not in expected],
+        "of the wrong shape": [key for key in expected if key in state and state[key].shape != expected[key].shape],
     }
-    if found := [f"{len(keys)} {fault} (first {keys[0]})" for fault, keys in faults.items() if keys]:
+    if any(mismatches.values()):
+        counts = ", ".join(f"{len(keys)} {kind} (first {keys[0]})" for kind, keys in mismatches.items() if keys)
         raise InputError(
-            f"{source} does not fit the {network.name} network with {network.backbone}. Tensors: {', '.join(found)}. "
+            f"{source} does not fit the {network.name} network with {network.backbone}. Tensors: {counts}. "
             "Give a whole checkpoint from the authors or from mam-train."
         )
     for key, value in state.items():
@@ -96,7 +94,65 @@ def from_state(state: State, source: str) -> Network:
             raise InputError(
                 f"{source} has NaN, infinite or impossible values in {key}. Use a checkpoint from before it diverged."
             )
-    tensors = {ours: state[theirs].to(like.dtype, copy=True) for theirs, (ours, like) in wanted.items()}
+    tensors = {key: state[_stored_key(network, key)].to(value.dtype, copy=True) for key, value in own.items()}
     network.load_state_dict(tensors, assign=True)
-    network.non_commercial |= bool(notes.get("non_commercial"))
+    network.non_commercial |= non_commercial
     return network.eval()
+
+
+def _architecture_of(state: State, source: str) -> Network:
+    """Infer the network, its backbone and whether it has a motion head from the keys."""
+    if LITE_KEY in state:
+        if state[LITE_KEY].max() > Lite.FORMAT:
+            raise InputError(f"{source} is a lite checkpoint from a later release. Upgrade mam-vsod.")
+        return Lite(motion=any(key.startswith("motion_head.") for key in state))
+    if PAPER_KEY not in state:
+        raise InputError(
+            f"{source} is not an MMN-VSOD checkpoint: its keys start with {next(iter(state))!r}. "
+            "Give a file from the authors or from mam-train."
+        )
+    # The third stage has 2 blocks in ResNet-18, 6 in ResNet-34 and ResNet-50, and 23 in ResNet-101.
+    blocks = len({key.split(".")[2] for key in state if key.startswith("encoder.layer3.")})
+    if "encoder.layer1.0.conv3.weight" in state:  # Only bottleneck blocks have a third convolution.
+        backbone = "resnet101" if blocks > 6 else "resnet50"
+    else:
+        backbone = "resnet34" if blocks > 2 else "resnet18"
+    return MMN(backbone, motion=any(key.startswith("motion.") for key in state))
+
+
+def _stored_key(network: Network, key: str) -> str:
+    return authors_key(key) if isinstance(network, MMN) else key
+
+
+def authors_key(key: str) -> str:
+    """Translate a state dict key of our `MMN` to the key in the authors' checkpoints."""
+    module = next(name for name in _AUTHORS_MODULE_NAMES if key.startswith(f"{name}."))
+    return _AUTHORS_MODULE_NAMES[module] + key.removeprefix(module)
+
+
+def _authors_module_names() -> dict[str, str]:
+    """Map the names of our modules to the names of the authors' modules."""
+    names = {"encoder.resnet": "encoder", "saliency_head.out": "decoder.final_conv.3", "motion_head.out": "motion.6"}
+
+    def add_conv_and_bn(ours: str, theirs: str, conv: str = "con1x1") -> None:
+        names.update({f"{ours}.conv": f"{theirs}.{conv}", f"{ours}.bn": f"{theirs}.bn"})
+
+    for index in range(4):
+        add_conv_and_bn(f"encoder.reduce.{index}", f"encoder.reduce_conv{index + 2}")
+    for role in ("query", "memory"):
+        names.update({f"astm.{role}.{part}": f"kv_{role}_r5.{part}_conv" for part in ("key", "value")})
+    add_conv_and_bn("astm.reduce", "memory.memory_reduce")
+    for stage, level in enumerate((4, 3, 2)):
+        add_conv_and_bn(f"decoder.{stage}.spatial", f"decoder.upsample_D{stage}", "conv")
+        add_conv_and_bn(f"decoder.{stage}.temporal", f"decoder.memory{level}", "conv")
+        add_conv_and_bn(f"decoder.{stage}.merge", f"decoder.D{stage + 1}")
+        names[f"decoder.{stage}.fuse_query"] = f"decoder.fuse_Q{level}"
+        names[f"decoder.{stage}.fuse_memory"] = f"decoder.fuse_M{level}"
+    for ours, theirs, units in (("saliency_head", "decoder.final_conv", 1), ("motion_head", "motion", 2)):
+        for index in range(units):
+            names[f"{ours}.units.{index}.conv"] = f"{theirs}.{3 * index}"
+            names[f"{ours}.units.{index}.bn"] = f"{theirs}.{3 * index + 1}"
+    return names
+
+
+_AUTHORS_MODULE_NAMES = _authors_module_names()

@@ -1,4 +1,4 @@
-"""Labelled data sets on disk: the authors' layout, DAVIS's, YouTube-VOS's, and parallel trees of frames and masks."""
+"""Finds labelled data sets on disk: the paper's layout, DAVIS, YouTube-VOS, and parallel trees of frames and masks."""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
-import numpy as np
 
 from runtime.errors import InputError
 from runtime.images import decode, list_images, visible
+
+from .labels import flat_tone_fraction
 
 _IMAGES = re.compile(r"(^|[-_ ])(imgs?|(jpeg)?images?|frames?)$", re.IGNORECASE)
 _MASKS = re.compile(r"(^|[-_ ])(gt|gt_object_level|masks?|labels?|annotations?(_unsupervised)?)$", re.IGNORECASE)
@@ -19,7 +20,7 @@ _RESOLUTIONS = ("480p", "Full-Resolution", "1080p")
 
 @dataclass(frozen=True)
 class Video:
-    """Frames in order, each with its label file or None. An image of a flat set is a `still` of one frame."""
+    """Frames in order, each with its label file or None. An image of an image data set is a one-frame `still`."""
 
     name: str
     frames: tuple[Path, ...]
@@ -32,17 +33,22 @@ class Video:
 
 
 def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]:
-    """The data set under `root`. `split` picks a list or a folder of that name, in the layouts that have them."""
+    """List the videos or still images of a data set, whose layout is recognised from its folders.
+
+    Args:
+        root: The data set's top folder.
+        split: The split to use, such as "train" or "val". It is ignored if the data set has no splits.
+        need_labels: If False, a data set in DAVIS's layout may lack its annotations.
+    """
     if not root.is_dir():
         raise InputError(f"There is no folder at {root}. Check the path.")
     root = _split_folder(root, split) if _is_split_in_folders(root) else root
     if (root / "JPEGImages").is_dir() and not (root / "GT_object_level").is_dir():
         videos = _davis(root, split, need_labels)
     elif pair := _images_and_masks(root) or _images_and_masks_by_content(root):
-        videos = _trees(root, *pair, split)
+        videos = _parallel_trees(root, *pair, split)
     else:
-        folders = _folders(root)
-        pairs = {folder: _images_and_masks(folder) for folder in folders}
+        pairs = {folder: _images_and_masks(folder) for folder in _folders(root)}
         videos = [_video(folder.name, *pair) for folder, pair in pairs.items() if pair]
         unlabelled = [folder for folder, pair in pairs.items() if not pair and _named(folder, _IMAGES)]
         if unlabelled:
@@ -56,18 +62,18 @@ def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]
 
 
 def is_data_set(root: Path) -> bool:
-    """Whether the names of its folders are those of a labelled data set. Anything else is plain footage."""
+    """Whether the folder names under `root` are those of a labelled data set, rather than of unlabelled footage."""
     folders = [root, *_folders(root)] if root.is_dir() else []
-    return has_lists(root) or any(_images_and_masks(folder) for folder in folders)
+    return _has_split_lists(root) or any(_images_and_masks(folder) for folder in folders)
 
 
-def has_lists(root: Path) -> bool:
+def _has_split_lists(root: Path) -> bool:
     return (root / "JPEGImages").is_dir() and (root / "ImageSets").is_dir()
 
 
 def is_set_of_videos(root: Path) -> bool:
-    """Whether each of its labelled videos has a folder of its own, beside which other footage may lie."""
-    return not (_images_and_masks(root) or has_lists(root) or _is_split_in_folders(root))
+    """Whether each labelled video has its own folder in `root`, so that other footage may lie beside them."""
+    return not (_images_and_masks(root) or _has_split_lists(root) or _is_split_in_folders(root))
 
 
 def _folders(folder: Path) -> list[Path]:
@@ -79,7 +85,7 @@ def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def _is_split_in_folders(root: Path) -> bool:
-    """Whether its folders are splits, like YouTube-VOS's `train` and `valid`. One of DAVIS's videos is `train` too."""
+    """Whether the folders in `root` are splits, like `train` and `valid`. DAVIS also has a video named `train`."""
     folders = _folders(root)
     is_video = any((folder / "GT_object_level").is_dir() for folder in folders)
     splits = [folder for folder in folders if _SPLITS.fullmatch(folder.name)]
@@ -87,17 +93,18 @@ def _is_split_in_folders(root: Path) -> bool:
 
 
 def _split_folder(root: Path, split: str) -> Path:
+    """Return the folder of that split. If there is only one folder, it is used whatever its name."""
     names = ("val", "valid", "validation") if split == "val" else (split,)
-    if found := [folder for folder in _folders(root) if folder.name.lower() in names or folder.name == split]:
-        return found[0]
-    if len(folders := _folders(root)) == 1:  # It is the only data there is.
-        return folders[0]
-    present = ", ".join(folder.name for folder in _folders(root))
+    folders = _folders(root)
+    for folder in folders:
+        if folder.name.lower() in names or folder.name == split or len(folders) == 1:
+            return folder
+    present = ", ".join(folder.name for folder in folders)
     raise InputError(f"{root} has no folder for the split {split}, only {present}. Choose one of those.")
 
 
 def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
-    """Its folder of images and its folder of masks, known by their names."""
+    """Return the subfolder of images and the subfolder of masks, recognised by their names."""
     images, masks = _named(folder, _IMAGES), _named(folder, _MASKS)
     usual = "Imgs" if (folder / "GT_object_level").is_dir() else "JPEGImages"
     images = [path for path in images if path.name == usual] or images
@@ -108,33 +115,32 @@ def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
 
 
 def _images_and_masks_by_content(root: Path) -> tuple[Path, Path] | None:
-    """The trees of images and of masks, under any names. The masks are known by having only a few flat tones."""
+    """Return the two subfolders as (images, masks), whatever their names. Masks have only a few distinct values."""
     trees = _folders(root)
     if len(trees) != 2 or any(_images_and_masks(tree) for tree in trees):
         return None
-    leaves = [next(_leaves(tree), None) for tree in trees]
-    flat = [leaf and _is_flat(list_images(leaf)[0]) for leaf in leaves]
-    if flat == [False, True]:
+    first_folders = [next(_image_folders(tree), None) for tree in trees]
+    is_mask = [folder and _looks_like_mask(list_images(folder)[0]) for folder in first_folders]
+    if is_mask == [False, True]:
         return trees[0], trees[1]
-    return (trees[1], trees[0]) if flat == [True, False] else None
+    return (trees[1], trees[0]) if is_mask == [True, False] else None
 
 
-def _is_flat(image: Path) -> bool:
-    tones = np.bincount(decode(image, cv2.IMREAD_GRAYSCALE).ravel())
-    return bool(np.sort(tones)[-8:].sum() > 0.9 * tones.sum())
+def _looks_like_mask(image: Path) -> bool:
+    return flat_tone_fraction(decode(image, cv2.IMREAD_GRAYSCALE)) > 0.9
 
 
-def _leaves(tree: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The folders that hold images. A link back to a folder `above` is not followed."""
+def _image_folders(tree: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the folders that contain images. Symbolic links back to one of the `ancestors` are not followed."""
     if list_images(tree):
         yield tree
     for folder in _folders(tree):
-        if folder.resolve() not in above:
-            yield from _leaves(folder, (*above, tree.resolve()))
+        if folder.resolve() not in ancestors:
+            yield from _image_folders(folder, (*ancestors, tree.resolve()))
 
 
-def _trees(root: Path, frames: Path, labels: Path, split: str) -> list[Video]:
-    """Images that lie in `frames` itself are stills. Otherwise each folder under it that holds some is a video."""
+def _parallel_trees(root: Path, frames: Path, labels: Path, split: str) -> list[Video]:
+    """Images directly in `frames` are stills. Otherwise, each folder under it that contains images is a video."""
     if _is_split_in_folders(frames) and not list_images(frames):
         frames, labels = _split_folder(frames, split), _split_folder(labels, split)
     if list_images(frames) or not _folders(frames):
@@ -142,10 +148,11 @@ def _trees(root: Path, frames: Path, labels: Path, split: str) -> list[Video]:
         return [whole] if labels.name == "GT_object_level" else _stills(whole, labels)
     if not labels.is_dir():
         raise InputError(f"{root} has frames but no {labels.name} folder. Add its labels.")
-    places = [leaf.relative_to(frames) for leaf in _leaves(frames)]
-    if orphans := [leaf for leaf in _leaves(labels) if leaf.relative_to(labels) not in places]:
-        raise InputError(f"The labels in {orphans[0]} have no frames under {frames}. Add those or remove the labels.")
-    return [_video(place.as_posix(), frames / place, labels / place) for place in places]
+    names = [folder.relative_to(frames) for folder in _image_folders(frames)]
+    for folder in _image_folders(labels):
+        if folder.relative_to(labels) not in names:
+            raise InputError(f"The labels in {folder} have no frames under {frames}. Add those or remove the labels.")
+    return [_video(name.as_posix(), frames / name, labels / name) for name in names]
 
 
 def _video(name: str, frames_folder: Path, labels_folder: Path) -> Video:
@@ -163,8 +170,9 @@ def unlabelled_video(folder: Path) -> Video:
 def _by_stem(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in list_images(folder) if folder.is_dir() else []:
-        if (twin := found.setdefault(path.stem, path)) != path:
-            raise InputError(f"{twin} and {path.name} share a name. Remove one.")
+        if path.stem in found:
+            raise InputError(f"{found[path.stem]} and {path.name} share a name. Remove one.")
+        found[path.stem] = path
     if not found:
         raise InputError(f"There are no images in {folder}. Add them, or leave this video out.")
     return found
@@ -181,24 +189,18 @@ def _stills(whole: Video, labels_folder: Path) -> list[Video]:
 
 
 def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
-    """DAVIS has a folder for each resolution, and lists of videos. Sets that follow it may have neither."""
+    """DAVIS has a folder for each resolution and a list for each split. Data sets modelled on it may lack both."""
     pair = _images_and_masks(root) or (root / "JPEGImages", root / "Annotations")
     resolution = next((name for name in _RESOLUTIONS if (pair[0] / name).is_dir()), "")
     frames, labels = (tree / resolution for tree in pair)
-    lists = [
-        root / "ImageSets" / edition / f"{split}.txt" for edition in (resolution, "2016", "2017", *_RESOLUTIONS, "")
-    ]
+    editions = (resolution, "2016", "2017", *_RESOLUTIONS, "")
+    lists = [root / "ImageSets" / edition / f"{split}.txt" for edition in editions]
     listing = next((path for path in lists if path.is_file()), None)
     if listing is None:
         if resolution or (root / "ImageSets").is_dir():
             raise InputError(f"{root} has DAVIS's layout but no list {lists[0]}. Add it, or choose another split.")
-        return _trees(root, frames, labels, split)
-    # A line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since 2017, a video's name.
-    names = dict.fromkeys(
-        found[1] if (found := re.search(r"\d+p[/\\]([^/\\]+)", line)) else line for line in _lines_of(listing)
-    )
-    if not names:
-        raise InputError(f"{listing} is empty. List the videos in it.")
+        return _parallel_trees(root, frames, labels, split)
+    names = _listed_videos(listing)
     present = {folder.name for folder in _folders(frames)}
     if missing := [name for name in names if name not in present]:
         raise InputError(
@@ -210,9 +212,12 @@ def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
     return [_video(name, frames / name, labels / name) for name in names]
 
 
-def _lines_of(listing: Path) -> list[str]:
-    """The file's lines, stripped, and without the blank ones."""
+def _listed_videos(listing: Path) -> list[str]:
+    """Each line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since DAVIS-2017, a video's name."""
     text = listing.read_text(encoding="utf-8-sig", errors="replace")
     if "\ufffd" in text or "\0" in text:
         raise InputError(f"{listing} is not UTF-8 text: it may be UTF-16 or a Windows code page. Save it as UTF-8.")
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    if not text.strip():
+        raise InputError(f"{listing} is empty. List the videos in it.")
+    names = [re.sub(r".*?\d+p[/\\]([^/\\]+).*", r"\1", line.strip()) for line in text.splitlines() if line.strip()]
+    return list(dict.fromkeys(names))

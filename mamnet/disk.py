@@ -1,4 +1,4 @@
-"""What caches on disk need: names that never find stale content, and enough room."""
+"""Helpers for caches on disk: file names that change with their inputs, and a check for free space."""
 
 import hashlib
 import shutil
@@ -8,21 +8,22 @@ from runtime.errors import InputError
 
 
 def file_identity(file: Path) -> tuple[str, int, int]:
-    """A value that changes whenever the file does."""
+    """Return the file's path, size and modification time, which together change whenever the file does."""
     stat = file.stat()
     return str(file.resolve()), stat.st_size, stat.st_mtime_ns
 
 
-def name_for(key: tuple[object, ...]) -> str:
-    """A file name for the content that depends on `key`."""
+def cache_name(key: tuple[object, ...]) -> str:
+    """Return the file name of a cache entry. `key` lists everything that the entry depends on."""
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
-def require_room(folder: Path, needed: int) -> None:
-    """Make `folder`, and fail unless `needed` more bytes fit into it."""
+def require_free_space(folder: Path, needed_bytes: int) -> None:
+    """Create `folder`, and raise an error unless its disk has that much free space."""
     folder.mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if needed_bytes > free:
         raise InputError(
-            f"The cache needs {needed / 1e9:.2g} GB more in {folder}, and {free / 1e9:.2g} GB are free. "
-            "Make room, or give --cache on another disk."
+            f"The cache needs {needed_bytes / 1e9:.2g} GB more in {folder}, and {free / 1e9:.2g} GB are free. "
+            "Free some space, or give --cache on another disk."
         )

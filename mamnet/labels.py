@@ -1,4 +1,4 @@
-"""A label file as a mask, however it was saved."""
+"""Reads a label file as a mask, whether it is grey, coloured, a palette of object IDs or an image with alpha."""
 
 import functools
 from pathlib import Path
@@ -11,13 +11,15 @@ from PIL import Image
 from runtime.errors import InputError
 from runtime.images import decode, list_images
 
-IGNORE = 255  # In a label that numbers its objects, this marks the pixels that count for nothing.
-MOST_OBJECTS = 32  # A higher value beside 255 is a shade of grey, as in a trimap.
+IGNORE = 255  # In a label that holds object IDs, this value marks the pixels to ignore.
+MAX_OBJECT_ID = 32  # A value between this and 255 is taken for a shade of grey, as in a trimap.
 LABELS_SAMPLED = 8  # About this many of a folder's labels are read to learn whether 255 means "ignore" in it.
+MIN_COLOUR_SPREAD = 64  # A label counts as coloured if the channels of some pixel differ by more than this.
+MAX_BLACK = 32  # In a coloured label, pixels up to this brightness are background.
 
 
 class Label(NamedTuple):
-    """`mask` is uint8 (H, W), with 255 for the objects. `ignored` marks any pixels that the label leaves open."""
+    """`mask` is uint8 (H, W), with 255 for the objects. `ignored` is True at the pixels to ignore, if any."""
 
     mask: np.ndarray
     ignored: np.ndarray | None = None
@@ -29,86 +31,97 @@ def read_mask(path: Path) -> np.ndarray:
 
 def read_label(path: Path) -> Label:
     image = decode(path, cv2.IMREAD_UNCHANGED)
-    numbers = _numbers(image, path)
-    # Without an object, such a label looks like white on black. The others in its folder tell which it is.
-    if numbers is not None and (_has_objects(numbers) or _ignores_255(path.parent, path.parent.stat().st_mtime_ns)):
-        return Label(((numbers > 0) & (numbers != IGNORE)) * np.uint8(255), numbers == IGNORE)
-    return Label(_drawn_mask(image, path))
+    ids = _object_ids(image, path)
+    # A label with only 0 and 255 is either white on black or has no objects. The other labels in its folder decide.
+    if ids is not None and (_has_objects(ids) or _folder_uses_object_ids(path.parent, path.parent.stat().st_mtime_ns)):
+        return Label(((ids > 0) & (ids != IGNORE)) * np.uint8(255), ids == IGNORE)
+    return Label(_mask_from_colours(image, path))
 
 
-def _numbers(image: np.ndarray, path: Path) -> np.ndarray | None:
-    """Its grey values or palette indices, if they could be object numbers on zero, with some to ignore."""
+def flat_tone_fraction(pixels: np.ndarray) -> float:
+    """Return the fraction of uint8 pixels that have one of the 8 commonest values: high in masks, low in photos."""
+    return float(np.sort(np.bincount(pixels.ravel()))[-8:].sum() / pixels.size)
+
+
+def _object_ids(image: np.ndarray, path: Path) -> np.ndarray | None:
+    """Return the grey values or palette indices, if they could be object IDs with 0 and `IGNORE` both present."""
     if image.ndim == 3 and path.suffix.lower() == ".png":
         with Image.open(path, formats=["PNG"]) as png:
             image = np.asarray(png) if png.mode == "P" else image
     if image.ndim == 3 or image.min() != 0 or image.max() != IGNORE or image.dtype.kind == "f":
         return None
-    return None if cv2.inRange(image, MOST_OBJECTS + 1, IGNORE - 1).any() else image.astype(np.uint8)  # type: ignore[call-overload]
+    return None if cv2.inRange(image, MAX_OBJECT_ID + 1, IGNORE - 1).any() else image.astype(np.uint8)  # type: ignore[call-overload]
 
 
-def _has_objects(numbers: np.ndarray) -> bool:
-    """Whether some number fills a patch of 3x3 pixels. Stray dark pixels and a soft edge do not."""
+def _has_objects(ids: np.ndarray) -> bool:
+    """Whether some object ID fills a patch of 3x3 pixels. Stray dark pixels and a soft edge do not."""
     square = np.ones((3, 3), np.uint8)
-    lowest, highest = cv2.erode(numbers, square), cv2.dilate(numbers, square)
+    lowest, highest = cv2.erode(ids, square), cv2.dilate(ids, square)
     return bool(((lowest == highest) & (lowest > 0) & (lowest < IGNORE)).any())
 
 
 @functools.lru_cache(maxsize=1024)
-def _ignores_255(folder: Path, changed: int) -> bool:
-    """Whether this folder's labels number their objects. Its time, `changed`, keeps a stale answer from being used."""
+def _folder_uses_object_ids(folder: Path, modified: int) -> bool:
+    """Whether the folder's labels hold object IDs. Its modification time is an argument only to key the cache."""
     labels = list_images(folder)
     for path in labels[:: max(len(labels) // LABELS_SAMPLED, 1)]:
         try:
-            numbers = _numbers(decode(path, cv2.IMREAD_UNCHANGED), path)
-        except InputError:  # It is refused when its own turn comes.
+            ids = _object_ids(decode(path, cv2.IMREAD_UNCHANGED), path)
+        except InputError:  # The error is reported when that label itself is read.
             continue
-        if numbers is not None and _has_objects(numbers):
+        if ids is not None and _has_objects(ids):
             return True
     return False
 
 
-def _drawn_mask(image: np.ndarray, path: Path) -> np.ndarray:
-    """The mask of a label that shows its objects in white, grey or colours, or as a cut-out."""
+def _mask_from_colours(image: np.ndarray, path: Path) -> np.ndarray:
+    """Return the mask of a label that shows its objects in white, grey or colours, or through its alpha channel."""
     if image.dtype != np.uint8 and not (np.isfinite(image) & (image >= 0)).all():
         raise InputError(f"The label {path} has values that are negative or not finite. Save it as white on black.")
-    mask = _to_bytes(image if image.ndim == 2 else image[..., :3])
+    mask = _to_uint8(image if image.ndim == 2 else image[..., :3])
     if mask.ndim == 3:
         blue, green, red = cv2.split(mask)
-        brightest, darkest = cv2.max(cv2.max(blue, green), red), cv2.min(cv2.min(blue, green), red)
-        coloured = (brightest - darkest).max() > 64  # One colour for each object, on black.
-        mask = cv2.threshold(brightest, 32, 255, cv2.THRESH_BINARY)[1] if coloured else brightest
+        brightest = cv2.max(cv2.max(blue, green), red)
+        darkest = cv2.min(cv2.min(blue, green), red)
+        coloured = (brightest - darkest).max() > MIN_COLOUR_SPREAD
+        mask = cv2.threshold(brightest, MAX_BLACK, 255, cv2.THRESH_BINARY)[1] if coloured else brightest
         if image.shape[2] == 4:
-            mask = _with_alpha(mask, brightest, _to_bytes(image[..., 3]), path)
-    # Without a bright pixel, the values number the objects.
+            mask = _choose_alpha_or_colours(mask, brightest, _to_uint8(image[..., 3]), path)
+    # If no pixel is bright, the values are object IDs, and all but zero are foreground.
     return np.ascontiguousarray(mask) if mask.max() > 128 else cv2.threshold(mask, 0, 255, cv2.THRESH_BINARY)[1]
 
 
-def _to_bytes(values: np.ndarray) -> np.ndarray:
-    """Values that are wider than a byte may run up to 1, 255 or 65535, or number the objects."""
+def _to_uint8(values: np.ndarray) -> np.ndarray:
+    """Convert to uint8. Wider types may be scaled to 1, 255 or 65535, or may hold object IDs."""
     if values.dtype == np.uint8:
         return np.ascontiguousarray(values)
     peak = float(values.max())
-    scale = 255 if peak <= 1 or 255 < peak <= 128 * 257 else 1 if peak <= 255 else 1 / 257
-    return (values * float(scale)).round().clip(0, 255).astype(np.uint8)
+    scale = 1.0
+    if peak > 128 * 257:  # A 16-bit grey value is 257 times the 8-bit one, so this label has bright 16-bit pixels.
+        scale = 1 / 257
+    elif peak <= 1 or peak > 255:  # The values run from 0 to 1, or are large object IDs, which all become white.
+        scale = 255.0
+    return (values * scale).round().clip(0, 255).astype(np.uint8)
 
 
-def _with_alpha(drawn: np.ndarray, brightness: np.ndarray, alpha: np.ndarray, path: Path) -> np.ndarray:
-    """The mask of a label with an alpha channel: either that channel, or the mask that its colours have `drawn`.
+def _choose_alpha_or_colours(
+    colour_mask: np.ndarray, brightness: np.ndarray, alpha: np.ndarray, path: Path
+) -> np.ndarray:
+    """Decide whether the mask of an RGBA label is its alpha channel or the mask that its colours give.
 
-    A label that is drawn on black may have some transparency too, from an eraser, a soft edge or a margin.
+    A label that is drawn on black can have some transparency too, from an eraser, a soft edge or a margin.
     """
     peak = int(alpha.max())
-    clear, solid = alpha <= peak // 16, alpha > peak // 2
-    if not peak or not clear.any():
-        return drawn
-    tones = np.bincount(brightness[solid], minlength=256) / solid.sum()
-    if np.sort(tones)[-8:].sum() < 0.8:  # Not a few flat tones, but a photo that was cut out.
+    transparent, opaque = alpha <= peak // 16, alpha > peak // 2
+    if not peak or not transparent.any():
+        return colour_mask
+    if flat_tone_fraction(brightness[opaque]) < 0.8:  # The label is a photo with its background removed.
         return alpha
-    black = tones[0]
-    is_on_black = black > 0.5 and drawn[solid].any()
-    if is_on_black or clear.mean() < 0.01:
-        return np.where(clear, 0, drawn)
-    if black > 0.1 and drawn[solid].any():
+    # Black counts as a background only if something is drawn on it.
+    black_fraction = (brightness[opaque] == 0).mean() if colour_mask[opaque].any() else 0
+    if black_fraction > 0.5 or transparent.mean() < 0.01:
+        return np.where(transparent, 0, colour_mask)
+    if black_fraction > 0.1:
         raise InputError(
             f"The label {path} has both a transparent part and a black part, and either may be its background. "
             "Save it as white on black, without transparency."

@@ -1,10 +1,11 @@
-"""S-measure, MAE and max F-measure by the authors' protocol."""
+"""S-measure, MAE and max F-measure as the paper's authors compute them, and our boundary F and temporal change."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 
 from runtime.errors import InputError, require
@@ -12,10 +13,13 @@ from runtime.resizing import to_frame_size
 
 from .datasets import Video
 
+BOUNDARY_TOLERANCE = 2  # A predicted boundary pixel is correct if it lies within this many pixels of the label's.
+_MIN_FLOW_SIDE = 64  # OpenCV's optical flow fails on very small images, so they are padded to this size.
+
 
 @dataclass(frozen=True)
 class Score:
-    """Of a frame, or averaged. `f_curve` holds the F-measure (beta squared 0.3) at 256 thresholds."""
+    """The scores of one frame, or their average. `f_curve` is the F-measure (beta squared 0.3) at 256 thresholds."""
 
     s_measure: float
     mae: float
@@ -30,53 +34,51 @@ class Score:
 
 
 def to_grey(saliency: np.ndarray) -> np.ndarray:
-    """A map as the authors save it. The conversion truncates."""
+    """Convert a map in [0, 1] to uint8 by truncating, as the authors do when they save it."""
     return (saliency * 255).astype(np.uint8)
 
 
 def as_scored(prediction: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """A float map in [0, 1], or a uint8 one, as uint8 at a label's height and width."""
+    """Resize a map to a label's height and width, and convert it to uint8 if it holds floats in [0, 1]."""
     prediction = to_frame_size(prediction, shape)
     return prediction if prediction.dtype == np.uint8 else to_grey(prediction)
 
 
-def _prepare(prediction: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return require("py_sod_metrics").utils.prepare_data(as_scored(prediction, label.shape), label)
-
-
 def s_measure(prediction: np.ndarray, label: np.ndarray) -> float:
-    return _s_measure(*_prepare(prediction, label))
-
-
-def _s_measure(scaled: np.ndarray, truth: np.ndarray) -> float:
-    return float(_structure_measure().cal_sm(scaled, truth))
-
-
-@functools.cache
-def _structure_measure() -> Any:
-    class Structure(require("py_sod_metrics").Smeasure):  # type: ignore[misc]
-        def ssim(self, pred: np.ndarray, gt: np.ndarray) -> float:
-            """An object centred on the last row or column leaves a quadrant empty. It weighs nothing, but gives NaN."""
-            return super().ssim(pred, gt) if pred.size else 0.0
-
-    return Structure()
+    """Return only the S-measure of `score_frame`, which is faster."""
+    return float(_s_measure_metric().cal_sm(*_normalise(prediction, label)))
 
 
 def score_frame(prediction: np.ndarray, label: np.ndarray) -> Score:
-    """Score a float map in [0, 1], or a uint8 one, against a uint8 label. It is resized to the label."""
+    """Score a float map in [0, 1], or a uint8 one, against a uint8 label. The map is resized to the label."""
     sod = require("py_sod_metrics")
-    scaled, truth = _prepare(prediction, label)
+    saliency, truth = _normalise(prediction, label)
     f_measure = sod.FmeasureV2({"f": sod.FmeasureHandler(with_dynamic=True, with_adaptive=False, beta=0.3)})
-    f_measure.step(scaled, truth, normalize=False)
+    f_measure.step(saliency, truth, normalize=False)
     return Score(
-        _s_measure(scaled, truth),
-        float(sod.MAE().cal_mae(scaled, truth)),
+        float(_s_measure_metric().cal_sm(saliency, truth)),
+        float(sod.MAE().cal_mae(saliency, truth)),
         f_measure.get_results()["f"]["dynamic"],
     )
 
 
+def _normalise(prediction: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the map stretched to the range from 0 to 1, and the label as booleans."""
+    return require("py_sod_metrics").utils.prepare_data(as_scored(prediction, label.shape), label)
+
+
+@functools.cache
+def _s_measure_metric() -> Any:
+    class SMeasure(require("py_sod_metrics").Smeasure):  # type: ignore[misc]
+        def ssim(self, pred: np.ndarray, gt: np.ndarray) -> float:
+            """Avoid a NaN for the empty quadrant of an object centred on the last row or column. Its weight is zero."""
+            return super().ssim(pred, gt) if pred.size else 0.0
+
+    return SMeasure()
+
+
 def average(scores: Sequence[Score]) -> Score:
-    """Use it on each video's frames, then on the videos."""
+    """The authors' protocol averages the frames of each video first, and then the videos."""
     return Score(
         float(np.mean([score.s_measure for score in scores])),
         float(np.mean([score.mae for score in scores])),
@@ -85,7 +87,7 @@ def average(scores: Sequence[Score]) -> Score:
 
 
 def scored_frames(video: Video) -> list[int]:
-    """The labelled frames, without a video's first and last."""
+    """Return the indices of the labelled frames. As in the authors' protocol, a video's first and last are left out."""
     frames = video.labelled if video.still else video.labelled[1:-1]
     if not frames:
         raise InputError(
@@ -93,3 +95,38 @@ def scored_frames(video: Video) -> list[int]:
             "scored. Label at least three, or leave it out."
         )
     return frames
+
+
+def boundary_f(mask: np.ndarray, label: np.ndarray) -> float:
+    """Return the harmonic mean of the precision and recall of the mask's boundary. Both arrays are boolean."""
+    predicted, true = _boundary(mask), _boundary(label)
+    if not (predicted.any() and true.any()):
+        return float(predicted.any() == true.any())
+    precision, recall = _fraction_near(predicted, true), _fraction_near(true, predicted)
+    return 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+
+
+def _boundary(mask: np.ndarray) -> np.ndarray:
+    pixels = mask.astype(np.uint8)
+    return pixels > cv2.erode(pixels, cv2.getStructuringElement(cv2.MORPH_RECT, (3, 3)))
+
+
+def _fraction_near(boundary: np.ndarray, other: np.ndarray) -> float:
+    offsets = np.arange(-BOUNDARY_TOLERANCE, BOUNDARY_TOLERANCE + 1)
+    disc = np.hypot(offsets, offsets[:, None]) <= BOUNDARY_TOLERANCE
+    return float(cv2.dilate(other.view(np.uint8), disc.view(np.uint8))[boundary].mean())
+
+
+def temporal_change(saliency: np.ndarray, previous: np.ndarray, frame: np.ndarray, previous_frame: np.ndarray) -> float:
+    """Return the mean absolute difference, from 0 to 1, between a map and the previous map warped by optical flow.
+
+    The maps and the greyscale frames are all uint8 (H, W).
+    """
+    height, width = frame.shape
+    padding = (0, max(_MIN_FLOW_SIDE - height, 0)), (0, max(_MIN_FLOW_SIDE - width, 0))
+    padded = [np.pad(image, padding, "edge") for image in (frame, previous_frame)]
+    flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM).calc(*padded, None)[:height, :width]  # type: ignore[call-overload]
+    rows, columns = np.indices((height, width), np.float32)
+    source_x, source_y = columns + flow[..., 0], rows + flow[..., 1]
+    warped = cv2.remap(previous, source_x, source_y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    return cv2.norm(saliency, warped, cv2.NORM_L1) / 255 / warped.size

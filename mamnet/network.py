@@ -1,23 +1,29 @@
 """MMN-VSOD, from "Motion-aware Memory Network for Fast Video Salient Object Detection" (IEEE TIP 2024).
 
-Shapes: B clips of T frames, N frames in all, S the input size.
+Shapes: B clips of T frames, N frames in total, S the input size.
+Feature names follow the paper: res2..res5 are the ResNet's outputs at strides 4..32, r2..r5 are the same reduced to
+64 channels, and D1, D2, D3 are the decoder's outputs at strides 16, 8, 4.
 """
 
+import copy
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torchvision
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
 
 from .base import Anatomy, Network
 
-WIDTH = 64
-KEY, VALUE = 64, 128
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+WIDTH = 64  # The number of channels throughout the decoder.
+KEY, VALUE = 64, 128  # The numbers of channels of the attention's keys and values.
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
@@ -25,8 +31,23 @@ def resize(x: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def neighbours(frames: int) -> tuple[list[int], list[int]]:
-    """The frame before and the frame after each frame. At a clip's edge a frame is its own neighbour."""
+    """Return the index of each frame's previous and next frame. At a clip's ends, a frame is its own neighbour."""
     return [max(t - 1, 0) for t in range(frames)], [min(t + 1, frames - 1) for t in range(frames)]
+
+
+def fold_batch_norm(module: AnyModule) -> AnyModule:
+    """Return a copy for inference in which each BatchNorm is folded into its convolution.
+
+    This relies on each BatchNorm being declared directly after its convolution, as in torchvision, timm and our code.
+    """
+    folded = copy.deepcopy(module).eval()
+    for parent in list(folded.modules()):
+        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+                setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
+                # timm's BatchNorm layers contain the activation, which must stay.
+                setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))
+    return folded.requires_grad_(False)
 
 
 class Unit(nn.Sequential):
@@ -48,7 +69,7 @@ class Normalise(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        mean, std = (torch.tensor(values, device="cpu").view(3, 1, 1) for values in (MEAN, STD))
+        mean, std = (torch.tensor(values, device="cpu").view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
         self.register_buffer("gain", 1 / (255 * std), persistent=False)
         self.register_buffer("offset", -mean / std, persistent=False)
 
@@ -65,7 +86,7 @@ class ResNet(nn.Module):
         self.normalise = Normalise()
         self.conv1, self.bn1, self.maxpool = net.conv1, net.bn1, net.maxpool
         self.layer1, self.layer2, self.layer3, self.layer4 = net.layer1, net.layer2, net.layer3, net.layer4
-        self.channels = [net.fc.in_features // share for share in (8, 4, 2, 1)]
+        self.channels = [net.fc.in_features // divisor for divisor in (8, 4, 2, 1)]
 
     def shallow(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         res2 = self.layer1(self.maxpool(F.relu(self.bn1(self.conv1(self.normalise(frames))))))
@@ -116,7 +137,7 @@ class ASTM(nn.Module):
         self.reduce = Unit(2 * VALUE, WIDTH, 1)
 
     def forward(self, query: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """The frame's query and its neighbours' memory, (N, 192, h, w) each -> (N, 64, h, w)."""
+        """A frame's query, and the memory of its previous and next frame, (N, 192, h, w) each -> (N, 64, h, w)."""
         query_key, query_value = query.split([KEY, VALUE], 1)
         key, value = torch.cat([before.flatten(2), after.flatten(2)], 2).split([KEY, VALUE], 1)
         attention = (query_key.flatten(2).transpose(1, 2) @ key / KEY**0.5).softmax(2)
@@ -140,7 +161,7 @@ class FFS(nn.Module):
 
 
 class DecoderStage(nn.Module):
-    """Doubles the resolution of the spatial chain `d` and of the temporal chain `m`."""
+    """Doubles the resolution of the spatial branch `d` and of the temporal (memory) branch `m`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -159,7 +180,7 @@ class DecoderStage(nn.Module):
 
 
 class Features(NamedTuple):
-    """What a frame offers to its neighbours: r2, r3, r4 (N, 64, ., .) and the ASTM's memory (N, 192, h, w)."""
+    """The features that a frame's neighbours read: r2, r3, r4 (N, 64, ., .) and the ASTM's memory (N, 192, h, w)."""
 
     levels: Sequence[Tensor]
     memory: Tensor
@@ -169,7 +190,7 @@ class Features(NamedTuple):
 
 
 class Head(nn.Module):
-    """Decoder outputs, resized to the input's size and stacked, through 3x3 convolutions: logits (N, 1, S, S)."""
+    """Resizes the decoder's outputs to the input size, concatenates them, and convolves them to logits (N, 1, S, S)."""
 
     def __init__(self, *channels: int) -> None:
         super().__init__()
@@ -191,7 +212,7 @@ class SaliencyHead(Head):
 
 
 class MotionHead(Head):
-    """Takes a frame's D3, D2, D1, then its successor's."""
+    """Takes a frame's D3, D2, D1, then those of the next frame."""
 
     def __init__(self) -> None:
         super().__init__(6 * WIDTH, 128, 32)
@@ -205,10 +226,12 @@ class MMN(Network):
         backbone=r"encoder\.resnet\.",
         delicate=r"astm\.(query|memory)\.",
         residual=r"encoder\.resnet\.layer\d\.\d+\.conv",
-        # A gate's one channel costs nothing, and its errors would scale whole feature maps. A border is as cheap.
+        # conv_h has one output channel, so it is cheap, and its errors would scale whole feature maps.
+        # The convolutions that compute only the image's border are cheap too.
         never_int8=r".*\.(conv_h|border)$",
         cpu_only_int8=r"astm\.|decoder\.|\w+_head\.",
-        group=r"encoder\.resnet\.layer\d\.(\d(?=\d))?|\w+(\.\w+)?",  # Up to ten ResNet blocks, or another part.
+        # A group is up to ten blocks of one ResNet stage, or one module outside the ResNet.
+        group=r"encoder\.resnet\.layer\d\.(\d(?=\d))?|\w+(\.\w+)?",
         attention=("key_value", "astm.reduce.conv"),
     )
     motion_head: MotionHead | None
@@ -225,7 +248,7 @@ class MMN(Network):
     def decode(self, own: Sequence[Tensor], query: Tensor, before: Features, after: Features) -> list[Tensor]:
         """A frame's r2..r5 and query, with its neighbours' features -> D3, D2, D1, at strides 4, 8, 16.
 
-        Given fewer fine levels, it stops early.
+        If the finest levels are left out of the arguments, decoding stops at the finest level that is given.
         """
         d, m = own[-1], self.astm(query, before.memory, after.memory)
         pyramid: list[Tensor] = []
@@ -241,11 +264,11 @@ class MMN(Network):
         reduced, res5 = self.encoder(clips.flatten(0, 1))
         by_frame = list(zip(*(x.unflatten(0, (-1, frames)).unbind(1) for x in (*reduced, res5)), strict=True))
 
-        def remember(t: int) -> Features:
+        def features_of(t: int) -> Features:
             return Features(by_frame[t][:3], self.astm.memory(by_frame[t][4]))
 
         return [
-            self.decode(own[:4], self.astm.query(own[4]), remember(before), remember(after))
+            self.decode(own[:4], self.astm.query(own[4]), features_of(before), features_of(after))
             for own, before, after in zip(by_frame, *neighbours(frames), strict=True)
         ]
 
@@ -256,8 +279,7 @@ class MMN(Network):
     def motion(self, clips: Tensor) -> Tensor:
         if self.motion_head is None:
             raise ValueError("This network has no motion head.")
-        pyramids = self.pyramids(clips)
-        pairs = pairwise(pyramids)
+        pairs = pairwise(self.pyramids(clips))
         return torch.cat([self.motion_head(first + second, clips.shape[2:4]) for first, second in pairs], 1).sigmoid()
 
     def add_motion_head(self) -> None:

@@ -1,15 +1,18 @@
-"""The heads' first layer, without the full-size tensor that it reads.
+"""Computes the first convolution of the paper's heads without building the full-size tensor that it reads.
 
-Bilinear resizing and a 3x3 convolution are both linear, so channels can be mixed first, at a quarter of the size:
+Bilinear resizing and a 3x3 convolution are both linear, so the channels can be mixed first, at a quarter of the size.
+A "tap" is one of the nine positions of the 3x3 kernel, and a "level" is one of the decoder's outputs D3, D2 and D1.
 
-1. The three levels are brought to one grid, with a cell for each 4x4 pixels. D3's samples lie in the cells' centres.
-   Resized, D2 and D1 are bilinear between the cells' corners, so their values there say everything about them.
-2. A 1x1 convolution mixes the channels once for each tap, and for centres and corners apart. Two pairs of those land
-   on the same pixels and are joined, which leaves 16 planes an output. With 18, INT8 has no fast kernel on AVX2.
-3. A grouped convolution with fixed weights resizes those planes, shifts each by its tap, and adds them up. It gives
-   the 16 pixels of a block as 16 channels.
+1. The three levels are sampled on one grid, which has a cell for each 4x4 pixels. D3's samples lie at the cells'
+   centres. Resized, D2 and D1 are bilinear within each cell, so their values at the cells' corners determine them.
+2. A 1x1 convolution mixes the channels separately for each tap, and for centres and corners. That makes 18 planes for
+   each output channel. Two pairs of them land on the same pixels and are merged, because INT8 has a fast AVX2 kernel
+   for 16 planes but not for 18.
+3. A grouped convolution with fixed weights resizes the planes, shifts each by its tap's offset, and sums them. It
+   returns each block of 4x4 pixels as 16 channels.
 
-That knows nothing of the zeros around the picture. So the outermost lines are computed apart, from the levels' edges.
+These steps ignore the zero padding around the image, so the outermost rows and columns ("lines") are computed
+separately, from the edges of the levels.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,12 +24,12 @@ from torch.nn import functional as F
 from .network import WIDTH, resize
 
 STRIDES = (4, 8, 16)
-BLOCK = 4
-BORDER = 3  # Lines that are computed along each edge. A further 3x3 convolution gets its outermost two from them.
+BLOCK = 4  # The side of a cell of the grid, in pixels.
+BORDER = 3  # This many lines are computed along each edge, so that the next 3x3 convolution can compute two.
 
-# The level behind each part of the grid's channels. The last is D3 again, moved right by one cell.
+# The level that each group of the grid's channels is sampled from. The last is D3 again, shifted right by one cell.
 _SOURCES = [0, 1, 2, 0]
-# Of (centres or corners, row of the tap, column of the tap). The two that are left out are joined to others.
+# Flat indices into (centre or corner, tap row, tap column). Planes 6 and 8 are merged into others.
 _PLANES = [plane for plane in range(18) if plane not in (6, 8)]
 
 Kernels = Mapping[str, Tensor]
@@ -42,12 +45,12 @@ class ResizeConv(nn.Module):
         self.edges = nn.ModuleList(_Edges(size, stride) for stride in STRIDES)
 
     def forward(self, maps: Sequence[Tensor], kernels: Kernels) -> Tensor:
-        """(N, C, S, S)."""
+        """Return the convolution's output (N, C, S, S)."""
         inner = F.pixel_shuffle(self.blocks(maps, kernels), BLOCK)[..., 2:, 2:]
-        return framed(inner, self.border(maps, kernels).reshape(-1, 4, BORDER, inner.shape[1], self.size)[:, :, :1])
+        return add_border(inner, self.border(maps, kernels).reshape(-1, 4, BORDER, inner.shape[1], self.size)[:, :, :1])
 
     def blocks(self, maps: Sequence[Tensor], kernels: Kernels) -> Tensor:
-        """(N, C * 16, S / 4, S / 4). The blocks begin at pixel -1, and are right from pixel 1 on."""
+        """Return blocks of 4x4 pixels as (N, C * 16, S / 4, S / 4). They start at pixel -1, and are valid from 1."""
         levels = [level.permute(0, 2, 3, 1) for level in maps]
         cells = torch.cat([grid(levels[level]) for grid, level in zip(self.grids, _SOURCES, strict=True)], 3)
         planes = F.conv2d(cells.permute(0, 3, 1, 2), kernels["mix"])
@@ -55,24 +58,24 @@ class ResizeConv(nn.Module):
         return F.conv2d(planes, spread, kernels.get("spread_bias"), groups=len(spread) // BLOCK**2)
 
     def border(self, maps: Sequence[Tensor], kernels: Kernels) -> Tensor:
-        """(N, 4 * 3 * C, 1, S): the outermost three lines at the top, bottom, left and right, from the outside in."""
+        """Return the outer three lines at the top, bottom, left and right, outermost first: (N, 4 * 3 * C, 1, S)."""
         lines = torch.cat([edges(level) for edges, level in zip(self.edges, maps, strict=True)], 1)
         by_edge = lines.permute(0, 2, 3, 1).reshape(-1, 1, self.size, 4 * lines.shape[1]).permute(0, 3, 1, 2)
         return F.conv2d(by_edge, kernels["border"], kernels.get("border_bias"), padding=(0, 1), groups=4)
 
 
 def kernels_of(weight: Tensor, bias: Tensor | None = None) -> dict[str, Tensor]:
-    """For `ResizeConv`, from the convolution's weight (C, frames * 3 * 64, 3, 3). Gradients flow back to that."""
+    """Derive the kernels of `ResizeConv` from a convolution's weight (C, frames * 3 * 64, 3, 3), differentiably."""
     by_level = weight.unflatten(1, (-1, len(STRIDES), WIDTH)).transpose(1, 2).flatten(2, 3)  # (C, level, input, 3, 3)
     mix = torch.einsum("psyx,csiyx->cpsi", _taps_of_planes().to(weight), by_level[:, _SOURCES])
-    border = [
-        torch.cat([torch.einsum("dry,ciyx->rcdix", _inwards(stride).to(weight), turned).flatten(2, 3).flatten(0, 1)
-                   for turned in from_each_edge(level)])
-        for stride, level in zip(STRIDES, by_level.unbind(1), strict=True)
-    ]  # fmt: skip
+    border = []
+    for stride, level in zip(STRIDES, by_level.unbind(1), strict=True):
+        resizing = _border_resize_weights(stride).to(weight)
+        edges = [torch.einsum("dry,ciyx->rcdix", resizing, oriented) for oriented in from_each_edge(level)]
+        border.append(torch.cat([edge.flatten(2, 3).flatten(0, 1) for edge in edges]))
     kernels = {
         "mix": mix.flatten(2).flatten(0, 1)[..., None, None],
-        "spread": _spread().to(weight).repeat(len(weight), 1, 1, 1),
+        "spread": _spread_kernel().to(weight).repeat(len(weight), 1, 1, 1),
         "border": torch.cat(border, 1)[:, :, None],
     }
     if bias is not None:
@@ -81,13 +84,13 @@ def kernels_of(weight: Tensor, bias: Tensor | None = None) -> dict[str, Tensor]:
 
 
 def from_each_edge(weight: Tensor) -> list[Tensor]:
-    """A weight (., ., 3, 3), turned so that its rows run inwards from the top, the bottom, the left and the right."""
-    across = weight.transpose(2, 3)
-    return [weight, weight.flip(2), across, across.flip(2)]
+    """Return four orientations of (., ., h, w), whose rows run inwards from the top, bottom, left and right edge."""
+    transposed = weight.transpose(2, 3)
+    return [weight, weight.flip(2), transposed, transposed.flip(2)]
 
 
-def framed(inner: Tensor, border: Tensor) -> Tensor:
-    """(N, C, h, h) with lines (N, edge, depth, C, S) around it -> (N, C, S, S). The lines run from the outside in."""
+def add_border(inner: Tensor, border: Tensor) -> Tensor:
+    """Surround `inner` (N, C, h, h) with the lines (N, edge, depth, C, S), outermost first, to give (N, C, S, S)."""
     depth = border.shape[2]
     top, bottom, left, right = ([border[:, edge, line, :, None] for line in range(depth)] for edge in range(4))
     left, right = ([line[..., depth:-depth].transpose(2, 3) for line in lines] for lines in (left, right))
@@ -95,7 +98,7 @@ def framed(inner: Tensor, border: Tensor) -> Tensor:
 
 
 def _taps_of_planes() -> Tensor:
-    """(16, source, 3, 3): 1 where a plane holds that tap of that source."""
+    """Return a mask (plane, source, 3, 3) that is 1 where the plane includes that tap of that source."""
     taps = torch.zeros(2, 3, 3, len(_SOURCES), 3, 3)
     centres, corners = taps
     centres[:, :, 0] = corners[:, :, 1] = corners[:, :, 2] = torch.eye(9).view(3, 3, 3, 3)
@@ -105,44 +108,48 @@ def _taps_of_planes() -> Tensor:
     return taps.flatten(0, 2)[_PLANES]
 
 
-def _spread() -> Tensor:
-    """(16, 16, 3, 3): how much of each plane, in a block's own cell and in those around it, reaches each pixel."""
-    pixels, cells = torch.arange(BLOCK)[:, None] - 0.5, BLOCK * torch.arange(-1, 2)
-    taps, places = torch.arange(-1, 2).view(3, 1, 1), torch.tensor([BLOCK / 2, 0]).view(2, 1, 1, 1)
-    share = (1 - (pixels + taps - cells - places).abs() / BLOCK).clamp(min=0)  # (centres or corners, tap, pixel, cell)
-    return torch.einsum("gyai,gxbj->abgyxij", share, share).reshape(BLOCK**2, 18, 3, 3)[:, _PLANES]
+def _spread_kernel() -> Tensor:
+    """Return the bilinear weights (pixel, plane, 3, 3) with which a block's pixels read the 3x3 cells around it."""
+    # These four positions along one axis broadcast to (centre or corner, tap, pixel, cell).
+    sample_offsets = torch.tensor([BLOCK / 2, 0]).view(2, 1, 1, 1)
+    taps = torch.arange(-1, 2).view(3, 1, 1)
+    pixels = torch.arange(BLOCK)[:, None] - 0.5
+    cells = BLOCK * torch.arange(-1, 2)
+    weights = (1 - (pixels + taps - cells - sample_offsets).abs() / BLOCK).clamp(min=0)
+    return torch.einsum("gyai,gxbj->abgyxij", weights, weights).reshape(BLOCK**2, 18, 3, 3)[:, _PLANES]
 
 
 def _depth(stride: int) -> int:
-    """How many of a level's lines the border reads."""
+    """Return how many of a level's outer lines the border depends on."""
     return 2 if stride == BLOCK else 1
 
 
-def _inwards(stride: int) -> Tensor:
-    """(level's line, border's line, tap): how much of a level's line each tap meets. Outside the picture, nothing."""
+def _border_resize_weights(stride: int) -> Tensor:
+    """Return the bilinear weights (level's line, border's line, tap). They are zero for taps outside the image."""
     resized = F.interpolate(torch.eye(2)[None], scale_factor=stride, mode="linear")[0, : _depth(stride)]
     return F.pad(resized, (1, 0))[:, : BORDER + 2].unfold(1, 3, 1)
 
 
 class _Grid(nn.Module):
-    """A level (N, h, h, C) -> its values on the cells, with one more cell on each side, moved `right` by so many."""
+    """Samples a level (N, h, h, C) on the grid, which is padded by one cell and shifted right by `right` cells."""
 
-    below: Tensor
-    above: Tensor
-    share: Tensor
+    # Each has one row for the y axis and one for the x axis.
+    below: Tensor  # The index of the level's sample before each cell.
+    above: Tensor  # The index of the sample after it.
+    share: Tensor  # The interpolation weight of the sample after it.
 
     def __init__(self, size: int, stride: int, right: int = 0) -> None:
         super().__init__()
-        self.on_samples, last = stride == BLOCK, size // stride - 1
-        cells = torch.arange(-1, size // BLOCK + 1) - torch.tensor([[0], [right]])  # Of the rows, and the columns.
+        self.on_samples = stride == BLOCK  # The grid then coincides with the level, and needs no interpolation.
+        cells = torch.arange(-1, size // BLOCK + 1) - torch.tensor([[0], [right]])
         pixels = BLOCK * cells + (BLOCK / 2 if self.on_samples else 0)
-        places = (pixels / stride - 0.5).clamp(0, last)
-        self.register_buffer("below", places.long(), persistent=False)
-        self.register_buffer("above", places.ceil().long(), persistent=False)
-        self.register_buffer("share", places.frac()[..., None], persistent=False)
+        positions = (pixels / stride - 0.5).clamp(0, size // stride - 1)
+        self.register_buffer("below", positions.long(), persistent=False)
+        self.register_buffer("above", positions.ceil().long(), persistent=False)
+        self.register_buffer("share", positions.frac()[..., None], persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        # TensorRT joins these lookups for all three levels into one kernel, which it does not do with resizes.
+        # TensorRT fuses these gathers for all three levels into one kernel, which it does not do with resizes.
         for axis, share in ((2, self.share[1]), (1, self.share[0, ..., None])):
             below = x.index_select(axis, self.below[axis - 1])
             x = below if self.on_samples else below * (1 - share) + x.index_select(axis, self.above[axis - 1]) * share
@@ -156,9 +163,10 @@ class _Edges(nn.Module):
 
     def __init__(self, size: int, stride: int) -> None:
         super().__init__()
-        self.size, self.depth, length = size, _depth(stride), size // stride
-        numbers = torch.arange(length**2).view(1, 1, length, length)
-        lines = torch.stack([turned[0, 0, : self.depth] for turned in from_each_edge(numbers)])
+        self.size, self.depth = size, _depth(stride)
+        length = size // stride
+        indices = torch.arange(length**2).view(1, 1, length, length)
+        lines = torch.stack([oriented[0, 0, : self.depth] for oriented in from_each_edge(indices)])
         self.register_buffer("pixels", lines.permute(2, 0, 1).flatten(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:

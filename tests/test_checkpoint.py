@@ -4,14 +4,17 @@ import datetime
 import os
 import resource
 import shutil
+import socket
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from mamnet import checkpoint
+from mamnet import checkpoint, pretrained
 from runtime import InputError
 
 from .helpers import seeded_state
@@ -84,14 +87,14 @@ def test_every_way_of_saving_gives_the_same_weights(state, tmp_path, save):
         (lambda model, average: model | prefixed(average, "swa."), "the top level, and not 'swa.'"),
     ],
 )
-def test_of_a_model_and_its_average_the_model_is_taken_with_a_word(state, tmp_path, caplog, both, words):
+def test_a_model_is_preferred_to_its_moving_average_with_a_warning(state, tmp_path, caplog, both, words):
     torch.save(both(state, {key: value * 2 for key, value in state.items()}), tmp_path / "both.pth")
     assert checkpoint.digest(checkpoint.read_state(tmp_path / "both.pth")) == checkpoint.digest(state)
     assert words in caplog.text
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet34", "resnet50"])
-def test_keys_tell_the_backbone(backbone):
+def test_the_backbone_is_inferred_from_the_keys(backbone):
     network = checkpoint.from_state(seeded_state(backbone, motion=False), "x")
     assert (network.backbone, network.motion_head) == (backbone, None)
     assert network(torch.zeros(2, 3, 32, 32, 3, dtype=torch.uint8)).shape == (2, 3, 32, 32)
@@ -126,26 +129,27 @@ def test_loading_is_strict(state, tmp_path, change, message):
         (b'\xff\0\0\0\0\0\0\0{"cut', "truncated"),
     ],
 )
-def test_other_files_are_named_for_what_they_are(tmp_path, content, message):
+def test_the_error_says_what_a_file_is_if_not_a_checkpoint(tmp_path, content, message):
     (tmp_path / "best.pth").write_bytes(content)
     with pytest.raises(InputError, match=message):
         checkpoint.load(tmp_path / "best.pth")
 
 
-def test_the_terms_survive_in_pytorchs_private_notes_and_add_no_key(state, tmp_path):
+def test_the_non_commercial_flag_is_saved_as_metadata_and_adds_no_key(state, tmp_path):
     network = checkpoint.from_state(state, "x")
     assert not network.non_commercial
     network.non_commercial = True
-    checkpoint.save(network, path := tmp_path / "best.pth")
+    path = tmp_path / "best.pth"
+    checkpoint.save(network, path)
     assert checkpoint.load(path).non_commercial
     saved = torch.load(path)
     assert saved.keys() == state.keys()
-    saved._metadata = None  # As after a script that copies it with getattr(old, "_metadata", None).
+    saved._metadata = None  # This happens when a script copies it with getattr(old, "_metadata", None).
     torch.save(saved, path)
     assert not checkpoint.load(path).non_commercial
 
 
-def test_a_later_pickle_protocol_is_named(tmp_path):
+def test_a_newer_pickle_protocol_is_named_in_the_error(tmp_path):
     torch.save({"weight": torch.zeros(1)}, tmp_path / "new.pth", pickle_protocol=4)
     with pytest.raises(InputError, match="pickle protocol 4"):
         checkpoint.load(tmp_path / "new.pth")
@@ -168,7 +172,7 @@ def test_pickled_code_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_pickled_code_beside_the_weights_is_passed_over_and_not_run(state, tmp_path):
+def test_pickled_code_beside_the_weights_is_skipped_and_not_run(state, tmp_path):
     class CopiesAFile:
         def __reduce__(self):
             return shutil.copyfile, (__file__, str(tmp_path / "ran"))
@@ -182,7 +186,8 @@ def test_pickled_code_beside_the_weights_is_passed_over_and_not_run(state, tmp_p
 
 def test_a_full_disk_is_an_ordinary_error_and_keeps_the_earlier_checkpoint(small_ckpt, tmp_path):
     network, limits = checkpoint.load(small_ckpt), resource.getrlimit(resource.RLIMIT_FSIZE)
-    (path := tmp_path / "best.pth").write_bytes(b"earlier")
+    path = tmp_path / "best.pth"
+    path.write_bytes(b"earlier")
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))
     try:
         with pytest.raises(OSError, match="File too large"):
@@ -190,3 +195,59 @@ def test_a_full_disk_is_an_ordinary_error_and_keeps_the_earlier_checkpoint(small
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.fixture
+def network_attempts(monkeypatch):
+    """Block all sockets, and return the list of attempts. Libraries may swallow the error, so tests check the list."""
+    attempts = []
+
+    def refuse(*arguments, **options):
+        attempts.append(arguments)
+        raise OSError("The test has blocked the network.")
+
+    for owner, name in ((socket, "getaddrinfo"), (socket.socket, "connect"), (socket.socket, "connect_ex")):
+        monkeypatch.setattr(owner, name, refuse)
+    return attempts
+
+
+@pytest.fixture
+def hub_encoder(tmp_path, monkeypatch, network_attempts):
+    """Return a tiny encoder, and a function that puts it into an empty Hugging Face cache as a download would."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    weights = {"weight": torch.arange(3.0)}
+    encoder = replace(pretrained.DINOV2, repository="test/tiny", digest=checkpoint.digest(weights))
+
+    def add_to_cache():
+        path = tmp_path / "models--test--tiny/snapshots" / encoder.revision / "model.safetensors"
+        path.parent.mkdir(parents=True)
+        safetensors.torch.save_file(weights, path)
+        return str(path)
+
+    return encoder, add_to_cache
+
+
+def test_a_cached_encoder_is_loaded_without_using_the_network(hub_encoder, network_attempts, monkeypatch, capsys):
+    encoder, add_to_cache = hub_encoder
+    add_to_cache()
+    # The real function makes its request for a cached file only once a day, so blocked sockets alone could miss it.
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("It started a download."))
+    assert encoder.load()["weight"].tolist() == [0, 1, 2]
+    assert (network_attempts, capsys.readouterr().err) == ([], "")
+
+
+def test_a_download_is_announced_on_standard_error_before_it_starts(hub_encoder, monkeypatch, capsys):
+    encoder, add_to_cache = hub_encoder
+    printed = []
+
+    def download(*arguments, **options):
+        printed.append(capsys.readouterr())
+        return add_to_cache()
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert encoder.load(option="--shallow-file")["weight"].tolist() == [0, 1, 2]
+    ((out, err),) = printed
+    assert out == ""
+    assert err.startswith(f"Downloading https://huggingface.co/test/tiny/resolve/{encoder.revision}/model.safetensors")
+    assert "--shallow-file" in err

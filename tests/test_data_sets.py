@@ -1,4 +1,4 @@
-"""Data sets as they are published."""
+"""Data set layouts and label formats, as they are published."""
 
 import json
 
@@ -55,7 +55,8 @@ def test_parallel_trees_are_videos(tmp_path, frames, masks):
 )
 def test_davis_at_any_resolution_follows_its_list(tmp_path, resolution, listing, line):
     write_trees(tmp_path, f"JPEGImages/{resolution}", f"Annotations/{resolution}")
-    (path := tmp_path / "ImageSets" / listing).parent.mkdir(parents=True)
+    path = tmp_path / "ImageSets" / listing
+    path.parent.mkdir(parents=True)
     path.write_text(line)
     assert found(tmp_path) == [("b", 3, False)]
 
@@ -68,7 +69,7 @@ def test_folders_that_are_splits_are_never_mixed(tmp_path):
         found(tmp_path, "test")
 
 
-def test_trees_that_are_not_parallel_are_refused_and_footage_is_no_data_set(tmp_path):
+def test_mismatched_trees_are_refused_and_unlabelled_footage_is_not_a_data_set(tmp_path):
     write_trees(tmp_path / "set", "frames", "masks")
     write_image(tmp_path / "set/masks/c/0.png", ball()[1])
     with pytest.raises(InputError, match="have no frames"):
@@ -79,23 +80,23 @@ def test_trees_that_are_not_parallel_are_refused_and_footage_is_no_data_set(tmp_
     assert not is_data_set(tmp_path / "unlabelled")
 
 
-def numbered(t, with_object=True):
+def object_ids(t, with_object=True):
     mask = ball(t)[1] * with_object
-    numbers = np.where(np.indices(mask.shape)[1] < 24, mask // 255, mask // 255 * 2).astype(np.uint8)
-    numbers[40:, 50:] = 255  # More is ignored than is object.
-    return numbers
+    ids = np.where(np.indices(mask.shape)[1] < 24, mask // 255, mask // 255 * 2).astype(np.uint8)
+    ids[40:, 50:] = 255  # The ignored region is larger than the objects.
+    return ids
 
 
 @pytest.mark.parametrize("palette", [None, [0, 0, 0, 128, 0, 0, 0, 128, 0] + [9] * 756 + [224, 224, 192]])
-def test_255_beside_object_numbers_is_ignored_even_in_a_frame_without_objects(tmp_path, palette):
+def test_255_beside_object_ids_is_ignored_even_in_a_frame_without_objects(tmp_path, palette):
     for t in range(3):
-        image = Image.fromarray(numbered(t, with_object=t != 1))
+        image = Image.fromarray(object_ids(t, with_object=t != 1))
         if palette:
             image.putpalette(palette)
         image.save(tmp_path / f"{t}.png")
     mask, ignored = read_label(tmp_path / "0.png")
     np.testing.assert_array_equal(mask, ball()[1])
-    np.testing.assert_array_equal(ignored, numbered(0) == 255)
+    np.testing.assert_array_equal(ignored, object_ids(0) == 255)
     assert not read_mask(tmp_path / "1.png").any()
 
 
@@ -109,8 +110,8 @@ def test_stray_dark_pixels_do_not_turn_a_white_object_into_one_to_ignore(tmp_pat
 def test_any_prediction_is_right_where_the_label_says_ignore(tmp_path):
     for t in range(3):
         write_image(tmp_path / f"set/frames/v/{t}.png", ball(t)[0])
-        write_image(tmp_path / f"set/masks/v/{t}.png", numbered(t))
-        write_image(tmp_path / f"pred/v/{t}.png", (numbered(t) > 0) * np.uint8(255))
+        write_image(tmp_path / f"set/masks/v/{t}.png", object_ids(t))
+        write_image(tmp_path / f"pred/v/{t}.png", (object_ids(t) > 0) * np.uint8(255))
     result = invoke(eval_main, "--pred", tmp_path / "pred", "--data", tmp_path / "set", "--json", tmp_path / "s.json")
     assert result.exit_code == 0, result.output
     assert json.loads((tmp_path / "s.json").read_text())["mae"] == 0

@@ -10,19 +10,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 from mamnet import checkpoint, pretrained, video_clips
 from mamnet.datasets import Video
 from mamnet.training import loop
 from mamnet.training.cli import main
-from mamnet.training.corpus import load_corpus
-from mamnet.training.lite.cache import FeatureCache
-from mamnet.training.lite.course import LiteCourse
-from mamnet.training.lite.views import View
-from mamnet.training.precision import Fp32ConvOnCpu
-from mamnet.training.ranks import Ranks
+from mamnet.training.data import load_data
+from mamnet.training.devices import Fp32ConvOnCpu, Ranks
+from mamnet.training.lite import LiteTraining
 from mamnet.training.recipe import Settings
-from mamnet.training.teacher import Teacher, _share_out
+from mamnet.training.teacher import Teacher, _allocate_clips
+from mamnet.training.views import FeatureCache, View
 from runtime import progress
 from runtime.command import progress_bar
 from runtime.progress import counted
@@ -46,14 +45,15 @@ class Redness(torch.nn.Module):
 
 @pytest.fixture
 def footage(tmp_path):
-    (folder := tmp_path / "footage").mkdir()
+    folder = tmp_path / "footage"
+    folder.mkdir()
     for seed in range(4):
         write_video(folder / f"{seed}.mp4", balls(8, seed=seed))
     return folder
 
 
 @pytest.mark.parametrize("kind", ["whole", "close", "far", "empty"])
-def test_a_view_moves_frame_and_label_together_and_shows_what_its_kind_says(kind):
+def test_a_view_keeps_frame_and_label_aligned_and_scales_the_object_by_its_kind(kind):
     frame, mask = ball(width=192, height=128)
     rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
     box = (columns[0] / 192, rows[0] / 128, (columns[-1] + 1) / 192, (rows[-1] + 1) / 128)
@@ -67,26 +67,25 @@ def test_a_view_moves_frame_and_label_together_and_shows_what_its_kind_says(kind
 
 def test_a_batch_holds_the_tokens_of_its_own_key_frames(data_set, lite_ckpt, tmp_path):
     settings = Settings(tmp_path, images=(data_set / "video3",), videos=(data_set,), size=64, holdout=0, batch=8)
-    course, corpus = LiteCourse(checkpoint.load(lite_ckpt), settings, Ranks(CPU)), load_corpus(settings, QUIET)
+    training, data = LiteTraining(checkpoint.load(lite_ckpt), settings, Ranks(CPU)), load_data(settings, QUIET)
 
     def redness(frames):
-        """Stands in for the deep encoder: each token is its patch's share of ball."""
+        """A fake deep encoder: each token is the fraction of its patch that the ball covers."""
         red = (frames[..., 0].float() - frames[..., 1] > 60).float()[:, None]
-        return torch.nn.functional.pad(torch.nn.functional.avg_pool2d(red, 16).flatten(1), (1, 0))[..., None].repeat(
-            1, 1, 1152
-        )
+        return F.pad(F.avg_pool2d(red, 16).flatten(1), (1, 0))[..., None].repeat(1, 1, 1152)
 
-    course._encode = redness
-    course.prepare(corpus, QUIET)
+    training._encode = redness
+    training.fill_cache(data, QUIET)
     for step in range(4):
-        batch = course.batches(corpus, course.stages[0], (0,))[step]
-        assert (len(batch.frames), batch.unscored) == (8 + 2 + 4, 3)
-        shares = torch.nn.functional.avg_pool2d(batch.labels[:8, None] / 255, 16).flatten(1)
-        np.testing.assert_allclose(FeatureCache.decode(batch.tokens).amax(2)[:, 1:], shares, atol=0.1)
+        batch = training.batches(data, training.stages[0], (0,))[step]
+        assert (len(batch.frames), batch.undecoded) == (8 + 2 + 4, 3)
+        fractions = F.avg_pool2d(batch.labels[:8, None] / 255, 16).flatten(1)
+        np.testing.assert_allclose(FeatureCache.decode(batch.tokens).amax(2)[:, 1:], fractions, atol=0.1)
 
 
 def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
-    write_image(path := tmp_path / "a.png", ball()[0])
+    path = tmp_path / "a.png"
+    write_image(path, ball()[0])
     view, calls = View(Video("a", (path,), (None,)), 0, None, "whole", 0), []
 
     def fill(digest):
@@ -132,7 +131,7 @@ def test_a_teacher_covers_a_video_whatever_labels_it_has(tmp_path):
     assert len(teacher.label_footage(0, QUIET)) == 3
 
 
-def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
+def test_progress_is_logged_while_a_teacher_labels(footage, monkeypatch, capsys):
     monkeypatch.setattr(progress, "SHORTEST_PAUSE", 0.01)
     lines = []
 
@@ -144,7 +143,8 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
             time.sleep(0.01)
         pytest.fail(f"The log has only {lines}")
 
-    (network := Redness()).register_forward_pre_hook(wait_for_a_line)
+    network = Redness()
+    network.register_forward_pre_hook(wait_for_a_line)
     with progress_bar() as bar:
         Teacher(network, Settings(footage / "out", videos=(footage,), size=64), CPU).label_footage(0, bar)
         assert (network.calls, bar.tasks) == (8, [])  # A task that stayed would be logged until the run ends.
@@ -154,7 +154,7 @@ def test_a_log_gets_lines_while_a_teacher_labels(footage, monkeypatch, capsys):
 @torch.no_grad()
 def test_training_changes_neither_lites_keys_nor_its_maps(lite_ckpt, tmp_path):
     network, clips = checkpoint.load(lite_ckpt), noise(1, 2, 64, 64)
-    LiteCourse(network, Settings(tmp_path, videos=(tmp_path,), size=64), Ranks(CPU))
+    LiteTraining(network, Settings(tmp_path, videos=(tmp_path,), size=64), Ranks(CPU))
     assert list(network.state_dict()) == list(torch.load(lite_ckpt))
     np.testing.assert_array_equal(network(torch.from_numpy(clips)), reference(lite_ckpt, clips))
     exempt = next(module for module in network.modules() if isinstance(module, Fp32ConvOnCpu))
@@ -162,16 +162,16 @@ def test_training_changes_neither_lites_keys_nor_its_maps(lite_ckpt, tmp_path):
         assert exempt(torch.ones(1, len(exempt.weight), 8, 8, dtype=torch.bfloat16)).dtype == torch.float32
 
 
-def test_clips_are_shared_out_evenly_among_long_and_short_videos():
-    assert _share_out(100, [1000, 3, 1000, 10]) == [43, 3, 44, 10]
-    assert _share_out(2, [9, 9, 1]) == [2, 2, 1]
+def test_clips_are_divided_evenly_among_long_and_short_videos():
+    assert _allocate_clips(100, [1000, 3, 1000, 10]) == [43, 3, 44, 10]
+    assert _allocate_clips(2, [9, 9, 1]) == [2, 2, 1]
 
 
-def test_a_student_learns_from_unlabelled_footage_and_takes_on_its_teachers_terms(
+def test_a_student_learns_from_unlabelled_footage_and_inherits_the_non_commercial_flag(
     footage, lite_ckpt, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(loop, "load_teacher", lambda settings: Redness())
-    monkeypatch.setattr(pretrained, "bare_lite", lambda *files: checkpoint.load(lite_ckpt))
+    monkeypatch.setattr(pretrained, "new_lite", lambda *files: checkpoint.load(lite_ckpt))
     arguments = ["--network", "lite", "--teacher", "best.pth", "--videos", footage, "--size", 64, "--epochs", 5]
     result = invoke(main, *arguments, "--batch", 4, "--out", tmp_path / "out")
     assert result.exit_code == 0, result.output
@@ -191,24 +191,24 @@ def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypa
     whole = replace(whole, cache=tmp_path / "cache")
     expected, lines = checkpoint.digest(checkpoint.read_state(loop.train(whole))), []
 
-    def die(step):
+    def interrupt(step):
         monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
         if step.position.total_steps == 2:
             raise KeyboardInterrupt
 
-    broken = replace(whole, out=tmp_path / "broken")
+    resumed = replace(whole, out=tmp_path / "resumed")
     with pytest.raises(KeyboardInterrupt):
-        loop.train(broken, die)
+        loop.train(resumed, interrupt)
     monkeypatch.setattr(loop, "SAVE_SECONDS", 1e9)
-    assert checkpoint.digest(checkpoint.read_state(loop.train(broken, say=lines.append))) == expected
+    assert checkpoint.digest(checkpoint.read_state(loop.train(resumed, say=lines.append))) == expected
     assert [line.split(":")[0] for line in lines if "held-out scores" in line] == ["Before", "After"]
 
 
 @pytest.mark.parametrize(("videos", "kept", "held"), [(4, 24, 8), (2, 8, 8), (1, 7, 1)])
 def test_any_fine_tuning_holds_something_out(tmp_path, videos, kept, held):
     write_data_set(tmp_path, videos=videos)
-    corpus = load_corpus(Settings(tmp_path, videos=(tmp_path,), ckpt=tmp_path), QUIET)
-    sides = [{frame for video in side for frame in video.frames} for side in (corpus.videos, corpus.held_out)]
+    data = load_data(Settings(tmp_path, videos=(tmp_path,), ckpt=tmp_path), QUIET)
+    sides = [{frame for video in side for frame in video.frames} for side in (data.videos, data.held_out)]
     assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (kept, held, set())
 
 

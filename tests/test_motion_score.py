@@ -27,7 +27,7 @@ def test_motion_is_scored_against_where_neighbouring_labels_differ(toy, moving, 
     assert (result["motion"]["frames"], result["motion"]["max_f"]) == (5, pytest.approx(1))
     assert "on 5 pairs of frames" in printed
     labels = moving / "video/GT_object_level"
-    for t in range(6):  # Labels that stand still make every reported motion wrong.
+    for t in range(6):  # With identical labels, all predicted motion is wrong.
         write_image(labels / f"{t}.png", ball(0, 64, 64)[1])
     assert scores(toy, moving, tmp_path)[0]["motion"]["max_f"] < 0.01
 

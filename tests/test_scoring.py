@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.appearance import boundary_f, change
 from benchmarks.eval_cli import eval_main
 from mamnet.datasets import find_videos
 from mamnet.labels import read_mask
-from mamnet.metrics import average, score_frame
+from mamnet.metrics import average, boundary_f, score_frame, temporal_change
 from runtime import InputError
 
 from .helpers import ball, fails, invoke, noise, write_image
 
 
-def test_scores_of_a_frame_worked_by_hand():
+def test_the_scores_of_a_frame_match_values_derived_from_their_formulas():
     label, prediction = np.zeros((2, 4, 4), np.uint8)
     label[1:3, 1:3] = prediction[1:3, 1:3] = 255
     prediction[0, 0] = 255
@@ -107,7 +106,7 @@ def test_an_empty_label_with_a_transparent_pixel_is_empty(tmp_path):
     assert not read_mask(tmp_path / "mask.png").any()
 
 
-def test_a_label_that_could_mean_two_things_is_refused(tmp_path):
+def test_an_ambiguous_or_non_finite_label_is_refused(tmp_path):
     label = np.full((64, 96, 4), 255, np.uint8)
     label[:20, :, :3], label[50:, :, 3] = 0, 0
     write_image(tmp_path / "mask.png", label)
@@ -185,7 +184,7 @@ def test_a_flat_set_scores_every_image(toy, tmp_path):
     assert result["s_measure"] > 0.95
 
 
-def test_an_engine_scores_as_its_checkpoint_beside_it(exported, small_ckpt, toy, data_set, tmp_path):
+def test_an_engine_and_its_checkpoint_score_the_same_in_one_comparison(exported, small_ckpt, toy, data_set, tmp_path):
     engine = exported(motion=True, max_batch=2) / "model.onnx"
     result, table = scores(tmp_path, "--engine", engine, toy, "--ckpt", small_ckpt, "--size", 64, "--data", data_set)
     second, network = result["others"]
@@ -195,20 +194,20 @@ def test_an_engine_scores_as_its_checkpoint_beside_it(exported, small_ckpt, toy,
     assert re.search(rf"\(2\) - \(1\) +\+{second['difference']['s_measure']:.4f}", table)
 
 
-def test_boundary_f_of_outlines_worked_by_hand():
+def test_boundary_f_of_shifted_doubled_and_empty_squares():
     label, empty = np.zeros((2, 40, 40), bool)
     label[10:20, 10:20] = True
     twice = label | np.roll(label, 15, (0, 1))
     assert [boundary_f(np.roll(label, shift, 1), label) for shift in (0, 2, 15)] == [1, 1, 0]
-    assert boundary_f(np.roll(label, 3, 1), label) == pytest.approx(22 / 36)  # One side strays, and 4 of the other.
+    assert boundary_f(np.roll(label, 3, 1), label) == pytest.approx(22 / 36)  # 14 of the 36 pixels are too far.
     assert boundary_f(twice, label) == pytest.approx(2 / 3)
     assert (boundary_f(empty, empty), boundary_f(empty, label)) == (1, 0)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 200), (200, 9)])
-def test_change_is_measured_in_frames_too_small_for_optical_flow(shape):
+def test_temporal_change_is_measured_in_frames_too_small_for_optical_flow(shape):
     frame = noise(*shape)[..., 0]
-    assert change(np.full(shape, 51, np.uint8), np.zeros(shape, np.uint8), frame, frame) == pytest.approx(0.2)
+    assert temporal_change(np.full(shape, 51, np.uint8), np.zeros(shape, np.uint8), frame, frame) == pytest.approx(0.2)
 
 
 def test_flicker_counts_blinking_and_not_motion(tmp_path):
@@ -236,5 +235,5 @@ def test_maps_are_raw_unless_refinement_is_asked_for(toy, tmp_path):
     assert "cannot improve --pred" in invoke(eval_main, "--pred", tmp_path, *arguments, "--refine").stderr
 
 
-def test_an_empty_folder_is_no_data_set(toy, tmp_path):
+def test_an_empty_folder_is_not_a_data_set(toy, tmp_path):
     assert "holds no data set" in fails(eval_main, "--engine", toy, "--data", tmp_path)

@@ -10,13 +10,13 @@ import torch
 import torchvision
 from scipy.ndimage import gaussian_filter
 
-from mamnet import checkpoint, losses
+from mamnet import checkpoint
 from mamnet.training import loop
 from mamnet.training.cli import main
-from mamnet.training.corpus import load_corpus
-from mamnet.training.optimiser import make_optimisers, rate_factor
-from mamnet.training.paper.batches import PaperBatches, collate
-from mamnet.training.paper.objective import PaperObjective
+from mamnet.training.data import load_data
+from mamnet.training.devices import Ranks
+from mamnet.training.optimisation import lr_factor, make_optimisers, motion_loss, saliency_loss
+from mamnet.training.paper import PaperBatches, PaperObjective, collate
 from mamnet.training.recipe import RECIPES, Settings
 from runtime import InputError
 from runtime.command import progress_bar
@@ -26,7 +26,7 @@ from .helpers import BIN, ball, fails, invoke, noise, python, reference, write_i
 QUIET = progress_bar(quiet=True)
 
 
-def test_losses_match_independently_worked_values():
+def test_losses_match_an_independent_numpy_implementation():
     rng = np.random.default_rng(0)
     p, y = rng.uniform(0.05, 0.95, (20, 24)), (rng.random((20, 24)) > 0.6).astype(float)
 
@@ -39,20 +39,18 @@ def test_losses_match_independently_worked_values():
     bce = -(y * np.log(p) + (1 - y) * np.log(1 - p)).mean()
     iou = ((p * y).sum() + 1) / ((p + y - p * y).sum() + 1)
     logits, label = (torch.tensor(x, dtype=torch.float32)[None, None] for x in (np.log(p / (1 - p)), y))
-    assert losses.saliency_loss(logits, label).item() == pytest.approx(bce + 2 - ssim.mean() - iou, abs=1e-5)
-    assert losses.saliency_loss(torch.full_like(label, -30), label * 0).item() == pytest.approx(0, abs=1e-5)
+    assert saliency_loss(logits, label).item() == pytest.approx(bce + 2 - ssim.mean() - iou, abs=1e-5)
+    assert saliency_loss(torch.full_like(label, -30), label * 0).item() == pytest.approx(0, abs=1e-5)
     first, second = torch.tensor([0.0, 0, 1, 1]), torch.tensor([0.0, 1, 0.5, 1])
-    assert losses.motion_loss(math.log(3) * torch.tensor([-1.0, 1, 1, -1]), first, second) == pytest.approx(
-        math.log(4 / 3)
-    )
+    assert motion_loss(math.log(3) * torch.tensor([-1.0, 1, 1, -1]), first, second) == pytest.approx(math.log(4 / 3))
 
 
-def test_the_defaults_are_the_papers(small_ckpt, tmp_path):
+def test_the_default_recipe_matches_the_paper(small_ckpt, tmp_path):
     settings, paper = Settings(tmp_path, videos=(tmp_path,)), RECIPES["paper"]
     assert [(s.frames, s.batch, s.epochs) for s in settings.stages()] == [(1, 18, 16), (4, 4, 12)]
     (adam,) = make_optimisers(checkpoint.load(small_ckpt), paper, paper.lr)
     assert [group["lr"] for group in adam.param_groups] == pytest.approx([1e-5, 1e-4])
-    assert [rate_factor(paper, epoch, 0.5) for epoch in (0, 7.9, 8, 15.9)] == [1, 1, 0.5, 0.5]
+    assert [lr_factor(paper, epoch, 0.5) for epoch in (0, 7.9, 8, 15.9)] == [1, 1, 0.5, 0.5]
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -70,7 +68,9 @@ def test_training_runs_the_reference_network(small_ckpt, frozen):
 @pytest.mark.parametrize("strong", [False, True])
 def test_augmentation_moves_frames_and_labels_together(data_set, tmp_path, strong):
     settings = Settings(tmp_path, videos=(data_set,))
-    batches = PaperBatches(load_corpus(settings, QUIET), settings.stages()[1], 64, strong, (0,), 0, 1)
+    batches = PaperBatches(
+        load_data(settings, QUIET), settings.stages()[1], 64, strong, (0,), Ranks(torch.device("cpu"))
+    )
     sides, directions = set(), set()
     for step in range(5):
         batch = batches[step]
@@ -86,7 +86,8 @@ def test_augmentation_moves_frames_and_labels_together(data_set, tmp_path, stron
 @pytest.fixture(scope="module")
 def imagenet(tmp_path_factory):
     torch.manual_seed(0)
-    torch.save(torchvision.models.resnet18().state_dict(), path := tmp_path_factory.mktemp("imagenet") / "r18.pth")
+    path = tmp_path_factory.mktemp("imagenet") / "r18.pth"
+    torch.save(torchvision.models.resnet18().state_dict(), path)
     return path
 
 
@@ -113,20 +114,20 @@ def test_a_run_lowers_the_loss_and_resumes_to_the_same_state(data_set, imagenet,
         checkpoint.state_of(checkpoint.load(tmp_path / "whole/best.pth"))
     )
 
-    def die(step):
+    def interrupt(step):
         monkeypatch.setattr(loop, "SAVE_SECONDS", 0 if step.position.total_steps == 6 else 1e9)
         if step.position.total_steps == 8:
             raise KeyboardInterrupt
 
-    broken, rest = replace(whole, out=tmp_path / "broken"), []
+    resumed, rest = replace(whole, out=tmp_path / "resumed"), []
     with pytest.raises(KeyboardInterrupt):
-        loop.train(broken, die)
+        loop.train(resumed, interrupt)
     assert checkpoint.digest(
-        checkpoint.read_state(loop.train(broken, lambda step: rest.append(step.loss)))
+        checkpoint.read_state(loop.train(resumed, lambda step: rest.append(step.loss)))
     ) == checkpoint.digest(best)
     assert rest == history[7:]
     with pytest.raises(InputError, match="--seed 0, not 1"):
-        loop.train(replace(broken, seed=1))
+        loop.train(replace(resumed, seed=1))
 
 
 def test_a_time_budget_ends_a_fine_tuning_with_a_checkpoint_and_a_log(data_set, small_ckpt, tmp_path):
@@ -139,30 +140,9 @@ def test_a_time_budget_ends_a_fine_tuning_with_a_checkpoint_and_a_log(data_set, 
 def test_two_ranks_train_one_network(data_set, imagenet, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launch = [
-        BIN / "torchrun",
-        "--nproc-per-node",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-        "--no-python",
-    ]
+    launch = [BIN / "torchrun", *f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} --no-python".split()]
     arguments = ["--videos", data_set, "--out", tmp_path, "--backbone", "resnet18", "--backbone-file", imagenet]
-    arguments += [
-        "--size",
-        64,
-        "--batch",
-        2,
-        "--epochs",
-        0.5,
-        "--recipe",
-        "quick",
-        "--freeze-backbone",
-        "--holdout",
-        0.25,
-    ]
+    arguments += "--size 64 --batch 2 --epochs 0.5 --recipe quick --freeze-backbone --holdout 0.25".split()
     command = ["env", "GLOO_SOCKET_IFNAME=lo", "CUDA_VISIBLE_DEVICES=", *launch, BIN / "mam-train", *arguments]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
@@ -195,7 +175,7 @@ def test_sparse_and_empty_labels_are_counted(data_set, tmp_path):
     root = shutil.copytree(data_set, tmp_path / "set")
     (root / "video0/GT_object_level/00001.png").unlink()
     write_image(root / "video1/GT_object_level/00001.png", ball()[1] * 0)
-    summary = load_corpus(Settings(tmp_path, videos=(root,)), QUIET).summary()
+    summary = load_data(Settings(tmp_path, videos=(root,)), QUIET).summary()
     assert "1 without a label" in summary
     assert "1 empty masks" in summary
 

@@ -1,1 +1,1 @@
-"""Lite: this project's own network. It is not the paper's, but keeps its memory read, its FFS and a motion head."""
+"""Lite: this project's own network. It reuses the paper's memory attention, feature fusion and motion head."""

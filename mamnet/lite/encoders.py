@@ -8,41 +8,41 @@ from runtime.errors import require
 
 from ..network import resize
 
-STRIDE = 16  # Pixels of a frame for each token of the deep encoder.
+STRIDE = 16  # The deep encoder gives one token for each 16x16 pixels of a frame.
 
 
 class DeepEncoder(nn.Module):
-    """DINOv2 ViT-S, which knows what the things in a frame are. It is never trained."""
+    """DINOv2 ViT-S, which gives semantic features. It is always frozen."""
 
     MODEL = "vit_small_patch14_dinov2"
     PATCH = 14
-    TAPPED_BLOCKS = (5, 8, 11)
-    CHANNELS = 384 * len(TAPPED_BLOCKS)
+    OUTPUT_BLOCKS = (5, 8, 11)  # The outputs of these transformer blocks are concatenated.
+    CHANNELS = 384 * len(OUTPUT_BLOCKS)
 
     def __init__(self) -> None:
         super().__init__()
         self.vit = require("timm").create_model(self.MODEL, dynamic_img_size=True).requires_grad_(False)
-        self.vit.norm = nn.Identity()  # Each tapped block is normalised without a learnt scale.
+        self.vit.norm = nn.Identity()  # `join` normalises each output instead, without a learnt scale.
 
     def forward(self, frames: Tensor) -> Tensor:
-        """-> the class token, then a token for each 16x16 pixels: (N, 1 + (S / 16)², 1152)."""
+        """Return the class token, then a token for each 16x16 pixels: (N, 1 + (S / 16)², 1152)."""
         size = frames.shape[-1] // STRIDE * self.PATCH
-        tapped = self.vit.forward_intermediates(
+        outputs = self.vit.forward_intermediates(
             resize(frames, (size, size)),
-            indices=self.TAPPED_BLOCKS,
+            indices=self.OUTPUT_BLOCKS,
             return_prefix_tokens=True,
             output_fmt="NLC",
             intermediates_only=True,
         )
-        return self.join([torch.cat([whole, patches], 1) for patches, whole in tapped])
+        return self.join([torch.cat([class_token, patches], 1) for patches, class_token in outputs])
 
     @staticmethod
-    def join(tapped: list[Tensor]) -> Tensor:
-        return torch.cat([F.layer_norm(tokens, tokens.shape[-1:]) for tokens in tapped], 2)
+    def join(outputs: list[Tensor]) -> Tensor:
+        return torch.cat([F.layer_norm(tokens, tokens.shape[-1:]) for tokens in outputs], 2)
 
 
 class ShallowEncoder(nn.Module):
-    """MobileNetV4-S as far as stride 16, which finds the edges and follows things from frame to frame."""
+    """MobileNetV4-S up to stride 16. Its features locate edges and match positions between frames."""
 
     MODEL = "mobilenetv4_conv_small"
     CHANNELS = (32, 32, 64, 96)
@@ -53,11 +53,11 @@ class ShallowEncoder(nn.Module):
         self.conv_stem, self.bn1, self.blocks = net.conv_stem, net.bn1, net.blocks[:3]
 
     def train(self, mode: bool = True) -> "ShallowEncoder":
-        """BatchNorm keeps ImageNet's statistics, which are steadier than those of our small batches."""
+        """Stay in eval mode, because ImageNet's BatchNorm statistics are less noisy than those of small batches."""
         return super().train(False)
 
     def forward(self, frames: Tensor) -> list[Tensor]:
-        """-> the features at strides 2, 4, 8 and 16."""
+        """Return the features at strides 2, 4, 8 and 16."""
         levels = [self.bn1(self.conv_stem(frames))]
         for stage in self.blocks:
             levels.append(stage(levels[-1]))

@@ -1,6 +1,6 @@
-"""The lite network. A large encoder sees one key frame of a clip, and every frame reads what it found from memory.
+"""The lite network. A large encoder runs on one key frame of a clip, and every frame attends to its result.
 
-Shapes: B clips of T frames, K key frames, N frames in all, S the input size, and h = S / 16.
+Shapes: B clips of T frames, K key frames, N frames in total, S the input size, and h = S / 16.
 """
 
 import copy
@@ -16,34 +16,35 @@ from ..base import Anatomy, Network
 from ..network import FFS, WIDTH, Normalise, Unit, resize
 from .encoders import STRIDE, DeepEncoder, ShallowEncoder
 
-KEY_FRAME = 1
-# Training leaves a haze around objects, which doubling the saliency's logits clears. On held-out photos that lowers
-# MAE by 14%, and the S-measure by 0.001.
+KEY_FRAME = 1  # The index of the key frame within a clip.
+# The saliency logits are multiplied by this, which removes the faint halo that training leaves around objects.
+# On held-out photos it lowers the MAE by 14%, and the S-measure by 0.001.
 SHARPNESS = 2.0
+# The channels of the selector's tokens, the attention's keys and values, and the decoder's last features.
 TOKEN, KEY, VALUE, FINE = 128, 64, 96, 16
 
 
-def enlarge(x: Tensor) -> Tensor:
+def upsample(x: Tensor) -> Tensor:
     return F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=False)
 
 
 class Selector(nn.Module):
-    """Decides which of the things that the deep encoder saw are salient: its tokens -> values (K, h·h, 96)."""
+    """Decides what is salient in a key frame: the deep encoder's tokens -> attention values (K, h·h, 96)."""
 
     def __init__(self) -> None:
         super().__init__()
         self.reduce = nn.Linear(DeepEncoder.CHANNELS, TOKEN)
-        self.places = nn.Parameter(0.1 * torch.randn(1, TOKEN, 6, 6))  # Resized to the grid of tokens.
+        self.places = nn.Parameter(0.1 * torch.randn(1, TOKEN, 6, 6))  # A learnt position embedding.
         block = require("timm.models.vision_transformer").Block
         blocks = [block(TOKEN, num_heads=2, mlp_ratio=3, qkv_bias=True) for _ in range(2)]
         for layer in blocks:
-            layer.attn.fused_attn = False  # Plain products train twice as fast on a CPU.
+            layer.attn.fused_attn = False  # On a CPU, plain matrix products train twice as fast.
         self.blocks = nn.Sequential(*blocks)
         self.norm = nn.LayerNorm(TOKEN)
         self.value = nn.Linear(TOKEN, VALUE)
 
     def positions(self, side: int) -> Tensor:
-        """(1, 1 + h·h, 128). The class token has no place."""
+        """Return the position embedding for h = `side`, as (1, 1 + h·h, 128). It is zero for the class token."""
         return F.pad(resize(self.places, (side, side)).flatten(2), (1, 0)).transpose(1, 2)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ class Selector(nn.Module):
 
 
 class MemoryRead(nn.Module):
-    """The paper's ASTM, with the key frame as the memory.
+    """The paper's space-time memory attention (ASTM), with the key frame as the memory.
 
     Each position of a frame attends over the key frame's positions that look like it and lie near it. It reads their
     values, and their keys too, from which the decoder can tell how well the two frames agree.
@@ -70,10 +71,10 @@ class MemoryRead(nn.Module):
         return F.layer_norm(self.key(features).flatten(2).transpose(1, 2), (KEY,))
 
     def closeness(self, side: int) -> Tensor:
-        """(h·h, h·h): zero between a position and itself, and falling with the square of their distance."""
+        """Return an attention bias (h·h, h·h) that falls from zero with the squared distance of two positions."""
         steps = torch.arange(side, device=self.log_distance_cost.device) / side
-        places = torch.cartesian_prod(steps, steps)
-        distances = (places[:, None] - places).square().sum(2).type_as(self.log_distance_cost)
+        points = torch.cartesian_prod(steps, steps)
+        distances = (points[:, None] - points).square().sum(2).type_as(self.log_distance_cost)
         return -self.log_distance_cost.exp() * distances
 
     def forward(self, features: Tensor, own: Tensor, keys: Tensor, values: Tensor, closeness: Tensor) -> Tensor:
@@ -81,21 +82,21 @@ class MemoryRead(nn.Module):
 
         The axes before the positions broadcast, so the frames of a clip can share one key frame's tensors.
         """
-        likeness = own @ (keys * (self.log_sharpness.exp() / KEY)).transpose(-2, -1)
-        read = (likeness + closeness).softmax(-1) @ torch.cat([values, keys], -1)
+        similarity = own @ (keys * (self.log_sharpness.exp() / KEY)).transpose(-2, -1)
+        read = (similarity + closeness).softmax(-1) @ torch.cat([values, keys], -1)
         read = read.reshape(-1, *features.shape[2:], VALUE + KEY).permute(0, 3, 1, 2)
         return self.reduce(torch.cat([read, features], 1))
 
 
 class Decoded(NamedTuple):
-    """A frame at stride 2: its features (N, 16, ., .), and the logits of the four pixels at each position."""
+    """The decoder's output at stride 2: features (N, 16, ., .), and logits (N, 4, ., .) for each 2x2 pixels."""
 
     features: Tensor
     logits: Tensor
 
 
 class Decoder(nn.Module):
-    """From the memory read at stride 16 to single pixels, taking in the shallow encoder's levels on the way."""
+    """Upsamples the memory read from stride 16 to single pixels, with skip connections from the shallow encoder."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,13 +111,13 @@ class Decoder(nn.Module):
         self.out = nn.Conv2d(FINE, 4, 3, padding=1)
 
     def coarse(self, read: Tensor, level8: Tensor) -> Tensor:
-        """-> (N, 32, 2h, 2h)."""
+        """Return the features at stride 8, as (N, 32, 2h, 2h)."""
         high = F.pixel_shuffle(self.split(read), 2)
         return self.narrow8(self.merge8(torch.cat([high, self.fuse(level8, high)], 1)))
 
     def fine(self, coarse: Tensor, level4: Tensor, level2: Tensor) -> Decoded:
-        x = self.merge4(torch.cat([enlarge(coarse), level4], 1))
-        x = self.merge2(F.relu(enlarge(x) + self.detail(level2)))
+        x = self.merge4(torch.cat([upsample(coarse), level4], 1))
+        x = self.merge2(F.relu(upsample(x) + self.detail(level2)))
         return Decoded(x, self.out(x))
 
 
@@ -134,7 +135,7 @@ class LiteMotionHead(nn.Module):
 
 
 def neighbouring_pairs(decoded: Decoded, frames: int) -> tuple[Decoded, Decoded]:
-    """Clips of `frames` frames, end to end -> the first and the second frame of each pair of neighbours."""
+    """Return the first and the second frames of all adjacent pairs, given concatenated clips of `frames` frames."""
 
     def take(part: slice) -> Decoded:
         return Decoded(*(x.reshape(-1, frames, *x.shape[1:])[:, part].reshape(-1, *x.shape[1:]) for x in decoded))
@@ -165,8 +166,9 @@ class Lite(Network):
 
     def __init__(self, motion: bool = False) -> None:
         super().__init__()
-        self.register_buffer("lite_format", torch.tensor(self.FORMAT))  # It names the network in any checkpoint.
-        self.register_buffer("lite_non_commercial", torch.tensor(False))  # So the terms survive any conversion.
+        self.register_buffer("lite_format", torch.tensor(self.FORMAT))  # This key identifies a lite checkpoint.
+        # The licence flag is a tensor so that it survives a conversion to any other file format.
+        self.register_buffer("lite_non_commercial", torch.tensor(False))
         self.every_frame_is_key = False
         self.normalise = Normalise()
         self.deep = DeepEncoder()
@@ -175,7 +177,7 @@ class Lite(Network):
         self.memory = MemoryRead()
         self.decoder = Decoder()
         self.motion_head = LiteMotionHead() if motion else None
-        # For training alone: rough maps from the values and from stride 8, which give early layers their own loss.
+        # These auxiliary heads at strides 16 and 8 are used only in training, for deep supervision.
         self.rough16, self.rough8 = nn.Linear(VALUE, 1), nn.Conv2d(32, 1, 1)
 
     @property
@@ -187,26 +189,28 @@ class Lite(Network):
         self.get_buffer("lite_non_commercial").fill_(value)
 
     def decode(self, frames: Tensor, tokens: Tensor, keys: Tensor, key_of: Tensor) -> tuple[Tensor, Tensor, Decoded]:
-        """The selector's values, and the decoder's features at stride 8 and at its end.
+        """Return the selector's values, the decoder's features at stride 8, and the decoder's output.
 
-        Of the normalised `frames`, those at `keys` are key frames and have `tokens`. The last `len(key_of)` frames
-        are decoded, and `key_of` says which of the key frames each reads.
+        `frames` are normalised. `keys` holds the indices of the key frames among them, and `tokens` their deep
+        features. Only the last `len(key_of)` frames are decoded, and the i-th of those reads key frame `key_of[i]`.
         """
-        side, wanted = frames.shape[-1] // STRIDE, slice(len(frames) - len(key_of), None)
+        side = frames.shape[-1] // STRIDE
+        wanted = slice(len(frames) - len(key_of), None)
         levels = self.shallow(frames)
-        values, own = self.selector(tokens, self.selector.positions(side)), self.memory.keys(levels[-1])
+        values = self.selector(tokens, self.selector.positions(side))
+        own = self.memory.keys(levels[-1])
         level2, level4, level8, level16 = (level[wanted] for level in levels)
         read = self.memory(level16, own[wanted], own[keys][key_of], values[key_of], self.memory.closeness(side))
         coarse = self.decoder.coarse(read, level8)
         return values, coarse, self.decoder.fine(coarse, level4, level2)
 
     def decode_clips(self, clips: Tensor) -> Decoded:
-        """uint8 RGB (B, T, S, S, 3) -> the B·T frames."""
+        """uint8 RGB (B, T, S, S, 3) -> the decoder's output for all B·T frames."""
         frames = self.normalise(clips.flatten(0, 1))
-        sharing = 1 if self.every_frame_is_key else clips.shape[1]
-        numbers = torch.arange(len(frames), device=clips.device)
-        keys = numbers[min(KEY_FRAME, sharing - 1) :: sharing]
-        return self.decode(frames, self.deep(frames[keys]), keys, numbers // sharing)[2]
+        frames_per_key = 1 if self.every_frame_is_key else clips.shape[1]
+        indices = torch.arange(len(frames), device=clips.device)
+        keys = indices[min(KEY_FRAME, frames_per_key - 1) :: frames_per_key]
+        return self.decode(frames, self.deep(frames[keys]), keys, indices // frames_per_key)[2]
 
     def forward(self, clips: Tensor) -> Tensor:
         return to_pixels(SHARPNESS * self.decode_clips(clips).logits).reshape(clips.shape[:4]).sigmoid()
@@ -222,6 +226,6 @@ class Lite(Network):
 
     def streamed(self) -> "Lite":
         """A stream has no clips, so each frame is its own key frame. The weights are shared with this network."""
-        twin = copy.copy(self)
-        twin.every_frame_is_key = True
-        return twin
+        streamed = copy.copy(self)
+        streamed.every_frame_is_key = True
+        return streamed

@@ -1,1 +1,4 @@
-"""Training: `recipe.Settings` says what to do, and `loop.train` does it."""
+"""Training. `recipe.Settings` holds the options, and `loop.train` runs them.
+
+`paper.py` and `lite.py` each give the loop one network's stages, batches and loss.
+"""

@@ -1,46 +1,47 @@
-"""The training loop."""
+"""The training loop, which is the same for both networks."""
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 import torch
 from rich.progress import Progress
 from torch import nn
 from torch.utils.data import DataLoader
 
 from runtime.command import progress_bar
-from runtime.errors import AccuracyError
+from runtime.errors import AccuracyError, InputError
 
-from .. import checkpoint
+from .. import checkpoint, pretrained
+from ..base import Network
+from ..lite.network import Lite
 from ..metrics import Score
-from .corpus import load_corpus
-from .lite.batches import LiteBatch
-from .lite.objective import LiteObjective
-from .optimiser import make_optimisers, rate_factor
-from .paper.batches import PaperBatch
-from .paper.objective import PaperObjective
-from .ranks import Ranks, join_ranks, share_batch_norm
+from ..network import MMN
+from .data import load_data, validate
+from .devices import Ranks, join_ranks, sync_batch_norm
+from .lite import LiteBatch, LiteObjective, LiteTraining
+from .optimisation import lr_factor, make_optimisers
+from .paper import PaperBatch, PaperObjective, PaperTraining
 from .recipe import Settings, Stage
-from .start import course_for, inherits_terms, initial_network, load_teacher
-from .state import Position, read_run, save_run
-from .teacher import Teacher
-from .validation import validate
+from .state import Position, TrainingState, load_state, save_state
+from .teacher import Teacher, load_teacher
 
-SAVE_SECONDS = 60.0
-LEAST_TRAINING_SHARE = 0.25  # Training gets at least this part of --minutes, however long the preparation took.
+SAVE_SECONDS = 60.0  # state.pt is written this often.
+MIN_TRAINING_FRACTION = 0.25  # Training gets at least this fraction of --minutes, however long the preparation took.
+GPU_LOADER_WORKERS = 8
 
 
 @dataclass(frozen=True)
 class Step:
-    """What `train` reports after each step. `score` is there at the end of an epoch, if data is held out."""
+    """What `train` reports after each step."""
 
     position: Position
-    progress: float
+    progress: float  # The progress of the whole run, from 0 to 1.
     loss: float
     lr: float
-    score: Score | None
+    score: Score | None  # The score on held-out data, which is computed only at the end of an epoch.
 
 
 def train(
@@ -49,26 +50,58 @@ def train(
     say: Callable[[str], None] = print,
     bar: Progress | None = None,
 ) -> Path:
-    """Train, or resume the run in `settings.out`, and return the path of `best.pth`. Only the leading rank reports.
+    """Train a network, or resume the run in `settings.out`, and return the path of its `best.pth`.
 
-    `bar` shows the reading, labelling and caching that come before the first step.
+    Under `torchrun`, only rank 0 uses `on_step`, `say` and `bar`.
+
+    Args:
+        settings: The options of `mam-train`.
+        on_step: Called after each optimiser step.
+        say: Called with each message for the user, such as the summary of the data.
+        bar: Shows the progress of the reading, labelling and caching before the first step. None shows nothing.
     """
     with join_ranks() as ranks:
-        if not ranks.leads:
-            on_step, say, bar = _ignore, _ignore, None
+        if not ranks.is_main:
+            on_step = say = lambda _: None
+            bar = None
         run = _Run(settings, ranks, on_step, say, bar or progress_bar(quiet=True))
-        while run.position.stage < len(run.stages):
+        while run.position.stage < len(run.training.stages):
             run.train_stage()
-        run.compare_scores()
+        run.report_scores()
     return settings.out / "best.pth"
 
 
-def _ignore(_: object) -> None:
-    pass
+def _initial_network(settings: Settings) -> Network:
+    torch.manual_seed(settings.seed)
+    if not settings.ckpt:
+        if settings.new_network == Lite.name:
+            return pretrained.new_lite(settings.backbone_file, settings.shallow_file)
+        return pretrained.new_paper(settings.backbone or "resnet101", settings.backbone_file)
+    network = pretrained.load_network(settings.ckpt, settings.backbone_file)
+    if settings.network not in (None, network.name):
+        raise InputError(f"{settings.ckpt} is the {network.name} network. Leave --network out.")
+    if settings.backbone not in (None, network.backbone):
+        raise InputError(f"{settings.ckpt} has {network.backbone}, not {settings.backbone}. Leave --backbone out.")
+    settings.check_fits(network.name)
+    return network
+
+
+def _set_up_training(network: Network, settings: Settings, ranks: Ranks) -> PaperTraining | LiteTraining:
+    """Freeze the layers that are not trained, choose the network's recipe, and add a motion head if that needs one."""
+    for name, weight in network.named_parameters():
+        is_backbone = network.anatomy.matches(network.anatomy.backbone, name)
+        weight.requires_grad_(not (settings.freeze_backbone and is_backbone))
+    assert isinstance(network, Lite | MMN)
+    training = (
+        LiteTraining(network, settings, ranks) if isinstance(network, Lite) else PaperTraining(network, settings, ranks)
+    )
+    if network.motion_head is None and any(stage.frames > 1 for stage in training.stages):
+        network.add_motion_head()
+    return training
 
 
 class _Run:
-    """Making one prepares the data, the network and the optimisers, from `state.pt` if there is one."""
+    """One training run. Creating it prepares the data, the network and the optimisers, from `state.pt` if it exists."""
 
     def __init__(
         self,
@@ -80,88 +113,91 @@ class _Run:
     ) -> None:
         self.settings, self.ranks, self.on_step, self.say = settings, ranks, on_step, say
         started = time.monotonic()
-        state = ranks.agree(read_run(settings) if ranks.leads else None)
-        fresh = Position(first_minutes=settings.minutes, rounds_holdout_down=not settings.fine_tunes)
-        self.position = position = Position(**state["position"]) if state else fresh
-        first = replace(settings, minutes=position.first_minutes)  # A resumed run keeps the data that it began with.
+        state = ranks.broadcast(load_state(settings) if ranks.is_main else None)
+        self.position = state.position if state else Position(first_minutes=settings.minutes)
+        # --minutes limits the amount of data, so a resumed run selects its data with the value that it started with.
+        original_settings = replace(settings, minutes=self.position.first_minutes)
         teacher = load_teacher(settings)
-        # Bad data is refused before anything is downloaded.
-        corpus = None if teacher else load_corpus(settings, bar, round_down=position.rounds_holdout_down)
-        weights = state and state["model_state_dict"]
-        network = checkpoint.from_state(weights, "state.pt") if weights else initial_network(settings)
-        network.non_commercial |= inherits_terms(settings, teacher)
-        self.course = course = course_for(network, first, ranks)
-        self.recipe, self.stages = course.recipe, course.stages
+        if not teacher:  # The data is read before the network, so that bad data is refused before any download.
+            self.data = load_data(settings, bar, round_down=self.position.rounds_holdout_down)
+
+        network = checkpoint.from_state(state.model_state_dict, "state.pt") if state else _initial_network(settings)
+        if (settings.ckpt and pretrained.is_shipped(settings.ckpt)) or (teacher and teacher.non_commercial):
+            network.non_commercial = True
+        self.training = training = _set_up_training(network, original_settings, ranks)
         if ranks.count > 1 and ranks.device.type == "cuda":
-            share_batch_norm(network)
+            sync_batch_norm(network)
         self.network = network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-        with ranks.leader_first():  # Ranks that share its disk then find the cache filled.
+        with ranks.main_first():  # Ranks that share the main rank's disk then find the cache already filled.
             if teacher:
-                taught = Teacher(teacher, first, ranks.device).label_footage(course.cache_bytes_per_frame, bar)
-                corpus = load_corpus(settings, bar, taught)
-            assert corpus
-            self.corpus = corpus
-            say(self.corpus.summary())
-            course.prepare(self.corpus, bar)
+                labeller = Teacher(teacher, original_settings, ranks.device)
+                self.data = load_data(settings, bar, labeller.label_footage(training.cache_bytes_per_frame, bar))
+            say(self.data.summary())
+            training.fill_cache(self.data, bar)
 
-        self.optimisers = make_optimisers(self.network, self.recipe, course.lr)
+        self.optimisers = make_optimisers(self.network, training.recipe, training.lr)
         self.scaler = torch.amp.GradScaler(enabled=ranks.device.type == "cuda")
         if state:
-            for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            for optimiser, saved in zip(self.optimisers, state.optimisers, strict=True):
                 optimiser.load_state_dict(saved)
-            if state["scaler"]:
-                self.scaler.load_state_dict(state["scaler"])
+            if state.scaler:  # It is empty if the state was saved on a CPU.
+                self.scaler.load_state_dict(state.scaler)
             say(f"Resuming after step {self.position.total_steps}.")
         else:
-            if settings.fine_tunes and self.corpus.held_out and ranks.leads:
-                self.position.before = self.score(course.objective(self.stages[-1]), self.stages[-1]).figures()
-                say(f"Before: {self.in_words(self.position.before)}.")
-            self.position.preparing = ranks.agree(time.monotonic() - started)
+            if settings.fine_tunes and self.data.held_out and ranks.is_main:
+                last_stage = training.stages[-1]
+                self.position.before = self.score(training.objective(last_stage), last_stage).figures()
+                say(f"Before: {self.describe(self.position.before)}.")
+            self.position.preparing = ranks.broadcast(time.monotonic() - started)
         self.save()
 
     def train_stage(self) -> None:
-        settings, ranks, position = self.settings, self.ranks, self.position
-        stage = self.stages[position.stage]
-        on_gpu = ranks.device.type == "cuda"
-        batches = self.course.batches(self.corpus, stage, (settings.seed, position.stage))
-        objective = self.course.objective(stage).to(ranks.device).train()
+        settings, ranks, position, training = self.settings, self.ranks, self.position, self.training
+        stage = training.stages[position.stage]
+        objective = training.objective(stage).to(ranks.device).train()
         model: nn.Module = objective
-        if ranks.count > 1:
+        if ranks.count > 1:  # A decoder that stops at stride 8 leaves its last stage unused.
             model = nn.parallel.DistributedDataParallel(objective, find_unused_parameters=stage.stride > 4)
+        batches = training.batches(self.data, stage, (settings.seed, position.stage))
         steps = range(min(position.step, len(batches) - 1), len(batches))
-        loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=8 * on_gpu, pin_memory=on_gpu)
-        budget = 60 * (settings.minutes or 0)
-        budget = stage.share * max(budget - position.preparing, LEAST_TRAINING_SHARE * budget)
+        workers = GPU_LOADER_WORKERS if ranks.device.type == "cuda" else 0
+        loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=workers, pin_memory=workers > 0)
+        run_seconds = 60 * (settings.minutes or 0)
+        stage_seconds = stage.share * max(run_seconds - position.preparing, MIN_TRAINING_FRACTION * run_seconds)
+        earlier_stages = sum(earlier.share for earlier in training.stages[: position.stage])
 
-        def progress() -> float:
-            """How far the stage is, from 0 to 1: by its steps or by its share of the time, whichever is further."""
-            by_time = position.seconds / budget if budget else 0
+        def stage_progress() -> float:
+            """Return a value from 0 to 1, by steps or by the time budget, whichever is further along."""
+            by_time = position.seconds / stage_seconds if stage_seconds else 0
             return min(max(position.step / len(batches), by_time), 1)
 
-        earlier = sum(stage.share for stage in self.stages[: position.stage])
-        started, saved = time.monotonic() - position.seconds, time.monotonic()
+        def run_progress() -> float:
+            return earlier_stages + stage.share * stage_progress()
+
+        last_save = time.monotonic()
+        started = last_save - position.seconds
         for batch in loader:
             epoch = position.step / batches.steps_per_epoch
-            loss = self.update(model, batch, rate_factor(self.recipe, epoch, earlier + stage.share * progress()))
+            loss = self.update(model, batch, lr_factor(training.recipe, epoch, run_progress()))
             position.step += 1
             position.total_steps += 1
             position.total_frames += len(batch.frames) * ranks.count
-            position.seconds = ranks.agree(time.monotonic() - started)
-            score = None
-            if ranks.leads and (progress() == 1 or position.step % batches.steps_per_epoch == 0):
-                score = self.keep_if_best(objective, stage)
-            if progress() < 1 and time.monotonic() - saved >= SAVE_SECONDS:
+            position.seconds = ranks.broadcast(time.monotonic() - started)  # All ranks must stop at the same step.
+            finished = stage_progress() == 1
+            ends_epoch = finished or position.step % batches.steps_per_epoch == 0
+            score = self.save_if_best(objective, stage) if ends_epoch and ranks.is_main else None
+            if not finished and time.monotonic() - last_save >= SAVE_SECONDS:
                 self.save()
-                saved = time.monotonic()
-            lr = self.optimisers[0].param_groups[-1]["lr"]
-            self.on_step(Step(position, earlier + stage.share * progress(), loss, lr, score))
-            if progress() == 1:
+                last_save = time.monotonic()
+            self.on_step(Step(position, run_progress(), loss, self.optimisers[0].param_groups[-1]["lr"], score))
+            if finished:
                 break
-        self.position = replace(position, stage=position.stage + 1, step=0, seconds=0.0, best=-1.0)
+        self.position = msgspec.structs.replace(position, stage=position.stage + 1, step=0, seconds=0.0, best=-1.0)
         self.save()
 
-    def update(self, model: nn.Module, batch: PaperBatch | LiteBatch, rate: float) -> float:
+    def update(self, model: nn.Module, batch: PaperBatch | LiteBatch, fraction_of_peak_lr: float) -> float:
+        """Take one optimiser step, and return the loss."""
         loss = model(batch.to(self.ranks.device))
         if not loss.isfinite():
             raise AccuracyError(
@@ -170,7 +206,7 @@ class _Run:
         self.scaler.scale(loss).backward()
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = group["peak"] * rate
+                group["lr"] = group["peak"] * fraction_of_peak_lr
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
@@ -178,39 +214,38 @@ class _Run:
 
     def score(self, objective: PaperObjective | LiteObjective, stage: Stage) -> Score:
         objective.to(self.ranks.device).eval()
-        score = validate(objective.predict_clip, self.corpus.held_out, self.settings.size_of(stage), self.ranks.device)
+        score = validate(objective.predict_clip, self.data.held_out, self.settings.size_of(stage), self.ranks.device)
         objective.train()
         return score
 
-    def in_words(self, figures: dict[str, float]) -> str:
-        what = "agreement with the teacher on held-out footage" if self.settings.teacher else "held-out scores"
-        return f"{what} S {figures['s_measure']:.4f}, MAE {figures['mae']:.4f}, max F {figures['max_f']:.4f}"
-
-    def compare_scores(self) -> None:
-        """End a fine-tuning with its scores before, and those of `best.pth`."""
-        before, after = self.position.before, self.position.after
-        if before and after:
-            self.say(f"Before: {self.in_words(before)}.")
-            self.say(f"After:  {self.in_words(after)}.")
-            if self.settings.ckpt and after["s_measure"] < before["s_measure"]:
-                self.say("Training lowered the S-measure. Keep the earlier weights, or try more data or a lower --lr.")
-
-    def keep_if_best(self, objective: PaperObjective | LiteObjective, stage: Stage) -> Score | None:
-        """Write `best.pth` at the stage's best held-out S-measure, or always if nothing is held out."""
-        score = self.score(objective, stage) if self.corpus.held_out else None
+    def save_if_best(self, objective: PaperObjective | LiteObjective, stage: Stage) -> Score | None:
+        """Write `best.pth` if the held-out S-measure is the best of this stage, or always if nothing is held out."""
+        score = self.score(objective, stage) if self.data.held_out else None
+        # A stage with a larger stride trains only an approximation of the network, so it writes no checkpoint.
         if stage.stride == 1 and (score is None or score.s_measure >= self.position.best):
-            self.position.best = score.s_measure if score else -1
-            self.position.after = score.figures() if score else None
-            # Stills do not train the motion head, so after them it no longer fits the decoder.
+            if score:
+                self.position.best, self.position.after = score.s_measure, score.figures()
+            # Stills do not train the motion head, so after a stage on stills it no longer matches the decoder.
             checkpoint.save(self.network, self.settings.out / "best.pth", motion=stage.frames > 1)
         return score
 
     def save(self) -> None:
-        if self.ranks.leads:
-            content = {
-                "model_state_dict": checkpoint.state_of(self.network),
-                "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
-                "scaler": self.scaler.state_dict(),
-                "position": asdict(self.position),
-            }
-            save_run(self.settings, content)
+        if self.ranks.is_main:
+            optimisers = [optimiser.state_dict() for optimiser in self.optimisers]
+            state = TrainingState(
+                self.position, checkpoint.state_of(self.network), optimisers, self.scaler.state_dict()
+            )
+            save_state(self.settings, state)
+
+    def describe(self, scores: dict[str, float]) -> str:
+        what = "agreement with the teacher on held-out footage" if self.settings.teacher else "held-out scores"
+        return f"{what} S {scores['s_measure']:.4f}, MAE {scores['mae']:.4f}, max F {scores['max_f']:.4f}"
+
+    def report_scores(self) -> None:
+        """After a fine-tuning run, compare the scores of the initial weights with those of `best.pth`."""
+        before, after = self.position.before, self.position.after
+        if before and after:
+            self.say(f"Before: {self.describe(before)}.")
+            self.say(f"After:  {self.describe(after)}.")
+            if self.settings.ckpt and after["s_measure"] < before["s_measure"]:
+                self.say("Training lowered the S-measure. Keep the earlier weights, or try more data or a lower --lr.")

@@ -1,8 +1,10 @@
-"""`state.pt`: everything that a killed run needs to go on."""
+"""Reads and writes `state.pt`, which holds everything that an interrupted run needs to resume."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from runtime.errors import InputError
 
@@ -12,25 +14,71 @@ from .recipe import Settings
 FORMAT = 2
 
 
-@dataclass
-class Position:
-    """How far the run is. `step`, `seconds` and `best` start anew with each stage."""
+class Position(msgspec.Struct):
+    """How far the run has come. The names of the fields are stored in `state.pt`."""
 
     stage: int = 0
-    step: int = 0
-    seconds: float = 0.0
-    best: float = -1.0
+    step: int = 0  # Steps done in this stage.
+    seconds: float = 0.0  # Time spent in this stage.
+    best: float = -1.0  # The best held-out S-measure in this stage.
     total_steps: int = 0
     total_frames: int = 0
-    first_minutes: float | None = None  # The time budget at the start, which decided how much data is used.
-    rounds_holdout_down: bool = True  # Then nothing may be held out. In format 1, fine-tunings did that too.
-    preparing: float = 0.0  # Seconds of the time budget that went into labelling and caching.
-    before: dict[str, float] | None = None  # The held-out scores at the start of a fine-tuning.
+    first_minutes: float | None = None  # The --minutes that the run started with, which decided how much data it uses.
+    rounds_holdout_down: bool = False  # If True, a small data set may have no held-out data.
+    preparing: float = 0.0  # Seconds of the time budget that were spent on labelling and caching.
+    before: dict[str, float] | None = None  # The held-out scores at the start of a fine-tuning run.
     after: dict[str, float] | None = None  # The held-out scores of best.pth.
 
 
-def _as_text(settings: Settings) -> dict[str, str]:
-    """The settings that shape the run. Its folders may move, and the time budget may change."""
+class TrainingState(msgspec.Struct):
+    """The run's position, and the state dicts of its network, optimisers and gradient scaler."""
+
+    position: Position
+    model_state_dict: Any
+    optimisers: list[Any]
+    scaler: Any
+
+
+def save_state(settings: Settings, state: TrainingState) -> None:
+    content = msgspec.structs.asdict(state) | {"position": msgspec.structs.asdict(state.position)}
+    write_tensors({"format": FORMAT, "settings": _fixed_settings(settings), **content}, settings.out / "state.pt")
+
+
+def load_state(settings: Settings) -> TrainingState | None:
+    """Return the state of the run in `settings.out`, or None if there is no run to resume."""
+    path = settings.out / "state.pt"
+    if not path.exists():
+        if (settings.out / "best.pth").exists():
+            raise InputError(f"{settings.out} holds a best.pth that a new run would replace. Choose another --out.")
+        return None
+    content = read_tensors(path)
+    if not isinstance(content, dict) or content.get("format") not in (1, FORMAT):
+        raise InputError(
+            f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."
+        )
+    if content["format"] == 1:
+        _migrate_format_1(content)
+    for name, value in _fixed_settings(settings).items():
+        stored = content["settings"].get(name)
+        if stored != value:
+            stored, value = ("unset" if text in ("None", "") else text for text in (stored, value))
+            raise InputError(
+                f"{settings.out} holds a run with --{name.replace('_', '-')} {stored}, not {value}. "
+                "Repeat its options to resume it, or choose another --out."
+            )
+    return msgspec.convert(content, TrainingState)
+
+
+def _migrate_format_1(content: dict[str, Any]) -> None:
+    """Update a state that release 0.1.0 wrote, in place."""
+    # These options did not exist yet, so they count as not given.
+    content["settings"] |= dict.fromkeys(["network", "teacher", "teacher_backbone_file", "shallow_file"], "None")
+    # That release rounded the amount of held-out data down even when fine-tuning, and the run must keep its split.
+    content["position"]["rounds_holdout_down"] = True
+
+
+def _fixed_settings(settings: Settings) -> dict[str, str]:
+    """Return, as text, the settings that must not change when a run resumes. Its folders and time budget may."""
 
     def text(value: object) -> str:
         if isinstance(value, tuple):
@@ -38,29 +86,3 @@ def _as_text(settings: Settings) -> dict[str, str]:
         return str(value.resolve() if isinstance(value, Path) else value)
 
     return {name: text(value) for name, value in asdict(settings).items() if name not in ("out", "cache", "minutes")}
-
-
-def save_run(settings: Settings, content: dict[str, Any]) -> None:
-    write_tensors({"format": FORMAT, "settings": _as_text(settings), **content}, settings.out / "state.pt")
-
-
-def read_run(settings: Settings) -> dict[str, Any] | None:
-    """The state of the run in `settings.out`, or None if that is a new one."""
-    path = settings.out / "state.pt"
-    if not path.exists():
-        if (settings.out / "best.pth").exists():
-            raise InputError(f"{settings.out} holds a best.pth that a new run would replace. Choose another --out.")
-        return None
-    content = read_tensors(path)
-    if not isinstance(content, dict) or content.get("format") not in range(1, FORMAT + 1):
-        raise InputError(
-            f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."
-        )
-    for name, value in _as_text(settings).items():
-        if (earlier := content["settings"].get(name, "None")) != value:  # Format 1 lacks the later options.
-            earlier, value = ("unset" if text in ("None", "") else text for text in (earlier, value))
-            raise InputError(
-                f"{settings.out} holds a run with --{name.replace('_', '-')} {earlier}, not {value}. "
-                "Repeat its options to resume it, or choose another --out."
-            )
-    return content

@@ -1,4 +1,4 @@
-"""How `mam-train` tells of its steps: in TensorBoard's log, on the progress bar, and in lines of text."""
+"""Reports the steps of `mam-train` to TensorBoard, on the progress bar, and as lines on standard error."""
 
 from pathlib import Path
 
@@ -9,21 +9,22 @@ from runtime.command import say
 
 from .loop import Step
 
-LINES_PER_RUN = 50
+LINES_PER_RUN = 50  # About this many lines are printed, and one more for each validation.
 
 
 class StepLog:
-    """It writes and shows nothing before the first step, so a refused run and the other ranks leave no trace."""
+    """Nothing is written before the first step, so a refused run and the ranks other than 0 create no log files."""
 
     def __init__(self, folder: Path, bar: Progress) -> None:
         self._folder, self._bar = folder, bar
         self._writer: SummaryWriter | None = None
         self._task: TaskID | None = None
-        self._losses: list[float] = []  # Since the last line.
+        self._losses: list[float] = []  # The losses since the last printed line.
         self._lines = 0
 
     def add(self, step: Step) -> None:
-        count, thousandths = step.position.total_steps, int(1000 * step.progress)
+        count = step.position.total_steps
+        thousandths = int(1000 * step.progress)
         if self._writer is None or self._task is None:
             self._writer = SummaryWriter(str(self._folder), purge_step=count)
             self._task = self._bar.add_task("Training", total=1000, completed=thousandths, unit="‰/s")
