@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.macs import deployed_gmacs, reference_gmacs
-from export.deploy import deploy
+from export.forms import deploy
 from mamnet import checkpoint
 from mamnet.network import MMN, Features, neighbours, resize
 from mamnet.resize_conv import STRIDES, ResizeConv, kernels_of
@@ -32,20 +32,20 @@ def test_reference_matches_every_golden_array(golden_ckpt, seed):
         np.testing.assert_allclose(kept(maps), expected[name], atol=1e-4, rtol=0, err_msg=name)
 
 
-def test_counts_are_the_papers():
+def test_parameter_and_mac_counts_match_the_paper():
     assert sum(weight.numel() for weight in MMN().parameters()) == 50_808_487
     assert round(reference_gmacs(Spec(backbone="resnet101")), 1) == 82.1
     assert deployed_gmacs(Spec(backbone="resnet101")) <= 68
 
 
-def test_keys_and_shapes_are_the_authors():
+def test_checkpoint_keys_and_shapes_match_the_authors():
     lines = Path(seeded.__file__).with_name("keys.tsv").read_text().splitlines()
     ours = {key: "x".join(map(str, v.shape)) or "scalar" for key, v in checkpoint.state_of(MMN(motion=True)).items()}
     assert ours == dict(line.split("\t") for line in lines)
 
 
 @pytest.mark.parametrize(("size", "frames"), [(32, 1), (64, 2), (96, 1), (160, 2)])
-def test_mixing_before_resizing_is_exact_up_to_the_border(size, frames):
+def test_resize_conv_equals_resizing_then_convolving_including_the_border(size, frames):
     torch.manual_seed(size)
     maps = [torch.randn(2, 64, size // stride, size // stride) for stride in STRIDES * frames]
     weight, bias = torch.randn(5, 192 * frames, 3, 3) / 40, torch.randn(5)
@@ -56,7 +56,7 @@ def test_mixing_before_resizing_is_exact_up_to_the_border(size, frames):
 
 @pytest.mark.parametrize(("share_deep", "source"), [(1, [0, 1, 2, 3]), (2, [1, 1, 2, 2]), (4, [1, 1, 1, 1])])
 @torch.no_grad()
-def test_sharing_equals_the_reference_given_the_key_frames_deep_features(small_ckpt, share_deep, source):
+def test_share_deep_equals_the_reference_run_on_the_key_frames_deep_features(small_ckpt, share_deep, source):
     network, clips = checkpoint.load(small_ckpt), torch.from_numpy(noise(2, 4, 64, 64))
     maps = deploy(network, 64, share_deep=share_deep)(clips)[0]
     for clip, result in zip(clips, maps, strict=True):
@@ -68,10 +68,12 @@ def test_sharing_equals_the_reference_given_the_key_frames_deep_features(small_c
         torch.testing.assert_close(result, network.saliency_head(pyramid, (64, 64))[:, 0].sigmoid(), atol=1e-4, rtol=0)
 
 
-def test_the_heads_form_gives_the_plain_convolutions_gradients():
+def test_resize_conv_has_the_gradients_of_the_plain_convolution():
     torch.manual_seed(0)
     maps = [torch.randn(2, 64, 32 // stride, 32 // stride, requires_grad=True) for stride in STRIDES]
-    weight, slope = (torch.randn(3, 192, 3, 3) / 40).requires_grad_(), torch.randn(2, 3, 32, 32)
+    weight, output_gradient = (torch.randn(3, 192, 3, 3) / 40).requires_grad_(), torch.randn(2, 3, 32, 32)
     plain = F.conv2d(torch.cat([resize(level, (32, 32)) for level in maps], 1), weight, padding=1)
     results = (ResizeConv(32)(maps, kernels_of(weight)), plain)
-    torch.testing.assert_close(*(torch.autograd.grad(y, [weight, *maps], slope) for y in results), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, [weight, *maps], output_gradient) for y in results), atol=1e-3, rtol=0
+    )
