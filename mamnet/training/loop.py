@@ -62,8 +62,7 @@ def train(
     """
     with join_ranks() as ranks:
         if not ranks.is_main:
-            on_step = say = lambda _: None
-            bar = None
+            on_step, say, bar = (lambda step: None), (lambda message: None), None
         run = _Run(settings, ranks, on_step, say, bar or progress_bar(quiet=True))
         while run.position.stage < len(run.training.stages):
             run.train_stage()
