@@ -1,4 +1,9 @@
-"""Writing files so that a failure never leaves a broken one under the final name, and two runs never clash."""
+"""Safe file writing: a failure never leaves a partial file under the final name, and two runs never write one file.
+
+Both rely on file locks, which the operating system releases when a process dies.
+"""
+
+from __future__ import annotations
 
 import hashlib
 import json
@@ -11,18 +16,25 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import ClosedPipeError, InputError
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 StrPath = str | os.PathLike[str]
 
-STANDARD_STREAM = "-"  # In place of a file's name: standard input, or standard output.
+STANDARD_STREAM = "-"  # As a file name, this means standard input or standard output.
 
 _SCRATCH_PREFIX = ".mam-draft-"
-_OWNER = ".mam-owner"  # In each scratch folder. Its run keeps it locked, and the system unlocks it when that run dies.
-_CLAIM = re.compile(r"\.mam-[0-9a-f]{16}\.lock")
-_DAY = 24 * 3600
+_OWNER_FILE = ".mam-owner"  # Each temporary folder has this lock file. It contains the host name of the owning run.
+_CLAIM_FILE = re.compile(r"\.mam-[0-9a-f]{16}\.lock")
+_CLAIM_TIMEOUT = 0.1  # Seconds. It is not zero because `remove_leftovers` also takes the lock for an instant.
+_SECONDS_PER_DAY = 24 * 3600
+
+_ENTRIES_LISTED_PER_CLEANUP = 100
+_cleanups_to_skip: dict[Path, int] = {}
 
 
 class BusyError(InputError):
@@ -30,108 +42,123 @@ class BusyError(InputError):
 
 
 @contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which is renamed to `path` if the block succeeds. An unwritable `path` fails at once."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file name.")
+    with scratch_in(path.parent) as scratch:
+        temporary = scratch / path.name
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
+
+
+@contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A hidden temporary folder inside `folder`, from where a rename is atomic. Those of dead runs are removed."""
+    """Yield a hidden temporary folder inside `folder`, so that a rename from it into `folder` is atomic."""
     remove_leftovers(folder)
     with ExitStack() as stack:
         with _writing_in(folder):
             scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=folder))
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            owner = stack.enter_context((scratch / _OWNER).open("xb", buffering=0))
-            # Signed only once it is locked, and never on storage without locks: an unsigned folder is left alone.
-            with suppress(OSError):
-                if _try_lock(owner):
-                    owner.write("\n".join(_this_machine()).encode())
-        stack.callback(_empty, scratch)
+        # Cleanup skips folders without a host name. The name is written only after locking, so cleanup removes
+        # neither a folder that is just being created nor one on a file system without locks.
+        lock = _file_lock(scratch / _OWNER_FILE, on_acquired=lambda file: os.write(file, socket.gethostname().encode()))
+        with suppress(OSError):
+            stack.enter_context(lock)
+        stack.callback(_remove_contents, scratch)
         yield scratch
 
 
 @contextmanager
 def claim(path: Path) -> Iterator[None]:
-    """Be the only run that writes `path`, or raise BusyError. The claim ends with the block or with the process."""
-    key = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
-    lock = path.parent / f".mam-{key}.lock"
-    for _ in range(10):  # A run that clears leftovers holds the lock too, for an instant.
-        with _writing_in(path.parent):
-            file = lock.open("ab")
-        with file:
-            try:
-                won = _try_lock(file) and _is_at(file, lock)
-            except OSError:  # This storage has no locks. Each run still has a draft of its own.
-                won = True
-            if won:
-                try:
-                    yield
-                finally:
-                    with suppress(OSError):
-                        lock.unlink()
-                return
-        time.sleep(0.01)
-    raise BusyError(f"Another run is writing {path}. Let it finish, or choose another output.")
+    """Lock the output `path` against other runs for the duration of the block, or raise BusyError."""
+    from filelock import Timeout
+
+    name_hash = hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]
+    lock_path = path.parent / f".mam-{name_hash}.lock"
+    with _writing_in(path.parent):
+        lock_path.touch()
+    lock = _file_lock(lock_path)
+    try:
+        lock.acquire(timeout=_CLAIM_TIMEOUT, poll_interval=_CLAIM_TIMEOUT / 10)
+    except Timeout:
+        raise BusyError(f"Another run is writing {path}. Let it finish, or choose another output.") from None
+    except OSError:
+        pass  # The file system has no locks. Runs may then repeat work, but each has its own temporary folder.
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock_path.unlink()  # This must precede the release, or it could remove a file that another run has locked.
+        lock.release()
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Remove the scratch folders and claims that killed runs left in `folder`."""
+    """Remove the temporary folders and lock files that killed runs left in `folder`.
+
+    This is called for every output, so listing a large folder each time would take quadratic time. After a listing,
+    the process therefore skips one call for this folder for every hundred entries that it found.
+    """
+    skips = _cleanups_to_skip.pop(folder, 0)
+    if skips:
+        _cleanups_to_skip[folder] = skips - 1
+        return
     try:
-        names = os.listdir(folder)  # noqa: PTH208  Making a Path of each of many thousand outputs is slow.
+        names = os.listdir(folder)  # noqa: PTH208  Creating a Path for each of many thousand entries is slow.
     except OSError:
         return
+    if len(names) >= _ENTRIES_LISTED_PER_CLEANUP:
+        _cleanups_to_skip[folder] = len(names) // _ENTRIES_LISTED_PER_CLEANUP
     for name in names:
-        with suppress(OSError):
-            if name.startswith(_SCRATCH_PREFIX) and not (folder / name).is_symlink():
-                _remove_if_dead(folder / name)
-            elif _CLAIM.fullmatch(name) and (lock := folder / name).is_file() and not lock.lstat().st_size:
-                with lock.open("rb+") as file:
-                    if _try_lock(file) and _is_at(file, lock):
-                        lock.unlink()
+        with suppress(OSError):  # This includes filelock's Timeout, which means that the owner is still running.
+            if name.startswith(_SCRATCH_PREFIX):
+                _remove_abandoned_scratch(folder / name)
+            elif _CLAIM_FILE.fullmatch(name):
+                _remove_abandoned_claim(folder / name)
 
 
-def _remove_if_dead(scratch: Path) -> None:
-    with (scratch / _OWNER).open("rb+", buffering=0) as owner:
-        machine = owner.read(1000).decode(errors="replace").splitlines()
-        if not machine or not _try_lock(owner):
+def _remove_abandoned_scratch(scratch: Path) -> None:
+    owner_file = scratch / _OWNER_FILE
+    if scratch.is_symlink() or not owner_file.stat().st_size:
+        return
+    # Some shared file systems, such as mounted object stores, do not show one host's locks to the others. A free lock
+    # then proves nothing, so another host's folder must also have been unchanged for a day.
+    if socket.gethostname().encode() not in owner_file.read_bytes().split():
+        last_change = max((path.lstat().st_mtime for path in scratch.iterdir()), default=0)
+        if time.time() - last_change < _SECONDS_PER_DAY:
             return
-        # Some shared storage keeps each machine's locks to that machine, so another's draft must also have gone quiet.
-        if set(machine).isdisjoint(_this_machine()):
-            changed = max(path.lstat().st_mtime for path in scratch.iterdir())
-            if time.time() - changed < _DAY:
-                return
-        _empty(scratch)
+    with _file_lock(owner_file):
+        _remove_contents(scratch)
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _empty(scratch: Path) -> None:
-    """Remove all but the owner's file, so that a run that is killed meanwhile leaves a folder that is known as ours."""
+def _remove_abandoned_claim(lock_path: Path) -> None:
+    if lock_path.is_file() and not lock_path.lstat().st_size:  # Our lock files are empty. Any other file is the user's.
+        with _file_lock(lock_path):
+            lock_path.unlink()
+
+
+def _remove_contents(scratch: Path) -> None:
+    """Remove everything except the owner file. If this run is killed meanwhile, cleanup still recognises the folder."""
     with suppress(OSError):
         for path in scratch.iterdir():
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.name != _OWNER:
+            elif path.name != _OWNER_FILE:
                 path.unlink()
 
 
-def _this_machine() -> list[str]:
-    """The host's name outlasts a restart, and the kernel's boot number is the same in all of its containers."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return [socket.gethostname(), *(boot.read_text().split() if boot.exists() else [])]
+def _file_lock(path: Path, **options: Any) -> BaseFileLock:
+    """Return a lock that does not wait. It never falls back to a soft lock, which could outlive a killed run."""
+    from filelock import FileLock  # Imported late, so that an app that only runs an engine does not need filelock.
 
-
-def _try_lock(file: IO[bytes]) -> bool:
-    from filelock import lock_descriptor  # An app that only runs an engine never needs it.
-
-    return lock_descriptor(file.fileno(), blocking=False)
-
-
-def _is_at(file: IO[bytes], path: Path) -> bool:
-    """False if the lock's last holder removed the file after we had opened it."""
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False
+    return FileLock(path, timeout=0, thread_local=False, fallback_to_soft=False, **options)
 
 
 @contextmanager
 def _writing_in(folder: Path) -> Iterator[None]:
+    """Create `folder`, and turn an OSError in the block into an error that names it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -139,20 +166,8 @@ def _writing_in(folder: Path) -> Iterator[None]:
         raise InputError(f"Cannot write to the folder {folder} ({error.strerror}). Choose another.") from error
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which becomes `path` if the block succeeds. Entering fails if `path` is unwritable."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a file name.")
-    with scratch_in(path.parent) as scratch:
-        draft = scratch / path.name
-        yield draft
-        flush(draft)
-        draft.replace(path)
-
-
 def flush(path: Path) -> None:
-    """Put a file on the disk, so that a power cut after its rename cannot leave it empty."""
+    """Force a file's data onto the disk, so that a power cut after renaming it cannot leave it empty."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
@@ -162,7 +177,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def print_now(line: str) -> None:
-    """Write a line to standard output, where the next program of a pipeline gets it at once."""
+    """Print a line and flush it, so that the next program in a pipeline receives it at once."""
     try:
         print(line, flush=True)
     except BrokenPipeError:
@@ -170,5 +185,5 @@ def print_now(line: str) -> None:
 
 
 def cache_folder() -> Path:
-    """Where timing caches, compiled kernels and activation ranges are kept. Deleting it only costs time."""
+    """Return the folder for timing caches, compiled kernels and activation ranges. Deleting it only costs time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mam-vsod"
