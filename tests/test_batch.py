@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -13,15 +14,19 @@ import pytest
 
 from runtime import BackendError, Engine, InputError
 from runtime.cli import main
+from runtime.errors import UsageError
 from runtime.files import claim
 from runtime.video.batch import process_all
-from runtime.video.batches.cluster import place_workers, private_ray
-from runtime.video.batches.worker import Worker
+from runtime.video.batches.cluster import place_workers, private_ray, run_on_ray
+from runtime.video.batches.planning import Task
+from runtime.video.batches.worker import Outcome, Worker
 from runtime.video.job import process
 from runtime.video.settings import Settings
 
 from .helpers import BIN, ball, invoke, snapshot, write_image, write_toy_engine
 from .videos import balls, write_video
+
+RAW = Settings(raw=True)
 
 
 def outputs(folder):
@@ -94,7 +99,7 @@ def test_no_odd_entry_stops_the_rest(toy, tmp_path, monkeypatch):
     os.mkfifo(root / "piped" / "1.png")
     (out / "blocked").write_text("mine")
     (out / "later.mp4").write_text("mine")
-    write_record(out / "later.mp4", {"format": 99})
+    write_manifest(out / "later.mp4", {"format": 99})
     listed = Path.iterdir  # Permissions would not stop root.
 
     def iterdir(folder):
@@ -112,7 +117,7 @@ def test_no_odd_entry_stops_the_rest(toy, tmp_path, monkeypatch):
     assert (out / "a.mp4").is_file()
 
 
-def write_record(output, content):
+def write_manifest(output, content):
     (folder := output.parent / ".mam-run").mkdir(exist_ok=True)
     (folder / f"{hashlib.sha256(output.name.encode()).hexdigest()[:16]}.json").write_text(json.dumps(content))
 
@@ -125,17 +130,17 @@ def write_as_the_first_release(output, frames, engine):
     output.write_bytes(b"made by 0.1.0")
     chosen = {"mode": "overlay", "format": "mp4"} | dict.fromkeys(["background", "fps", "hardware", "background_file"])
     made_from = {"engine": hashlib.sha256(engine.read_bytes()).hexdigest(), "settings": chosen, "input": stamp(*frames)}
-    write_record(output, {"format": 1, **made_from, "output": stamp(output)})
+    write_manifest(output, {"format": 1, **made_from, "output": stamp(output)})
 
 
-def test_the_first_releases_records_count_and_then_notice_a_rename(toy, tmp_path):
+def test_the_first_releases_manifest_is_accepted_and_then_notices_a_rename(toy, tmp_path):
     frames, output = [tmp_path / "a" / f"{t}.png" for t in range(2)], tmp_path / "out" / "a.mp4"
     for t, path in enumerate(frames):
         write_image(path, ball(t)[0])
     write_as_the_first_release(output, frames, toy)
-    assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy)] == ["skipped"]
+    assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy, RAW)] == ["skipped"]
     frames[0].rename(frames[0].with_stem("2"))
-    assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy)] == ["stale"]
+    assert [outcome.status for outcome in process_all([tmp_path / "a"], output.parent, toy, RAW)] == ["stale"]
 
 
 @pytest.mark.parametrize("kind", ["mp4", "png"])
@@ -154,14 +159,14 @@ def test_two_runs_into_one_folder_share_the_work(toy, tmp_path, kind):
     assert len(outputs(tmp_path / "out")) == (24 if kind == "png" else 2)
 
 
-def test_what_another_run_holds_is_tried_again_at_the_end(toy, tmp_path):
+def test_an_output_that_another_run_has_locked_is_tried_again_at_the_end(toy, tmp_path):
     outcomes = process_all([write_video(tmp_path / f"{name}.mp4", balls(2)) for name in "ab"], tmp_path / "out", toy)
     with claim(tmp_path / "out" / "a.mp4"):
         assert next(outcomes).task.output.name == "b.mp4"
     assert [(outcome.task.output.name, outcome.status) for outcome in outcomes] == [("a.mp4", "done")]
 
 
-def test_frames_that_went_missing_from_a_draft_are_not_published(toy, tmp_path):
+def test_frames_that_went_missing_from_the_temporary_folder_are_not_published(toy, tmp_path):
     def remove_one(done, _):
         if done == 3:
             next(tmp_path.glob("out/.mam-*/draft/*.png")).unlink()
@@ -232,22 +237,50 @@ def test_an_option_that_changes_the_output_makes_it_stale(toy, tmp_path, before,
     assert [outcome.status for outcome in process_all(*arguments, Settings(**after))] == [status]
 
 
-@pytest.mark.parametrize("folder", ["format1", "format2"])
-def test_what_was_finished_before_refinement_counts_as_done(tmp_path, folder):
-    """The folders were written by the commits 5748ef1 and 8632713. Git keeps no times, so they are stored beside."""
+def copy_earlier_outputs(tmp_path):
+    """Commit 5748ef1 wrote format1, 8632713 format2 and c475e0e refined. Git keeps no times, so times.json has them."""
     root = shutil.copytree(Path(__file__).with_name("earlier_outputs"), tmp_path / "copy")
     for name, changed in json.loads((root / "times.json").read_text()).items():
         os.utime(root / name, ns=(changed, changed))
+    return root
+
+
+@pytest.mark.parametrize(("folder", "raw"), [("format1", True), ("format2", True), ("refined", False)])
+def test_outputs_of_earlier_commits_are_done_only_for_the_settings_that_made_them(tmp_path, folder, raw):
+    root = copy_earlier_outputs(tmp_path)
     before = outputs(root / folder)
 
-    def status(*arguments, **options):
-        (outcome,) = process_all([root / "in"], root / folder, root / "toy.onnx", Settings(*arguments, **options))
-        return outcome.status
+    def run(mode, **options):
+        (outcome,) = process_all([root / "in"], root / folder, root / "toy.onnx", Settings(mode, **options))
+        return outcome
 
-    # The first run renews the record, which must not make it claim a refined output.
-    assert [status("blur"), status("blur", raw=True), status("blur"), status("boxes")] == ["skipped"] * 4
-    assert [status("blur", blur=2), status("blur", duration=1), status("mask")] == ["stale"] * 3
+    for _ in range(2):  # The first round rewrites the manifests, which must not change what they mean.
+        assert [run("blur", raw=raw).status, run("boxes").status] == ["skipped"] * 2
+        for outcome in (
+            run("blur", raw=not raw),
+            run("blur", raw=raw, blur=2),
+            run("blur", raw=raw, duration=1),
+            run("mask", raw=raw),
+        ):
+            assert outcome.status == "stale"
+            assert "made with other settings. Add --overwrite" in outcome.message
     assert outputs(root / folder) == before
+
+
+def test_a_background_whose_name_is_not_utf_8_can_be_recorded(toy, tmp_path):
+    write_image(tmp_path / "b.png", ball()[0])
+    background = (tmp_path / "b.png").rename(tmp_path / os.fsdecode(b"\xff.png"))
+    video = write_video(tmp_path / "a.mp4", balls(2))
+    arguments = [video], tmp_path / "out", toy, Settings("replace", background=str(background))
+    assert [outcome.status for _ in range(2) for outcome in process_all(*arguments)] == ["done", "skipped"]
+
+
+def test_overwriting_a_cameras_recording_is_never_advised(toy, tmp_path):
+    (tmp_path / "camera-0.mp4").write_bytes(b"a recording")
+    (outcome,) = process_all(["camera:0"], tmp_path, toy)
+    assert outcome.status == "stale"
+    assert "Move it away" in outcome.message
+    assert "--overwrite" not in outcome.message
 
 
 def test_a_folder_with_other_files_is_never_replaced(toy, tmp_path):
@@ -262,7 +295,7 @@ def test_a_folder_with_other_files_is_never_replaced(toy, tmp_path):
 def many(once, toy):
     """Six videos of different lengths, and their masks from an undisturbed run.
 
-    Masks, because their bytes can be compared: with AVX-512, x264's settings for pictures give others on each run.
+    Masks are used because their bytes can be compared. With AVX-512, x264 encodes colour differently on each run.
     """
 
     def make(folder):
@@ -326,47 +359,107 @@ def test_a_ray_cluster_of_two_nodes_survives_a_killed_worker(two_nodes, toy, man
     command = [*masks_command(toy, many, tmp_path), "--ray", two_nodes.address]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         wait_until_midway(run, tmp_path)
-        workers, finished = children("ray::_Remote"), times(tmp_path)
+        workers, finished = children("ray::_Actor"), times(tmp_path)
         assert len({worker.ppid() for worker in workers}) == 2
-        os.kill(next((w for w in workers if "_Remote.do" in w.cmdline()[0]), workers[0]).pid, signal.SIGKILL)
+        os.kill(next((w for w in workers if "_Actor.process" in w.cmdline()[0]), workers[0]).pid, signal.SIGKILL)
         assert "0 stale, 0 failed" in run.communicate(timeout=300)[1]
     assert outputs(tmp_path) == outputs(many / "out")
     assert finished.items() <= times(tmp_path).items()
 
 
-def placed(toy, device, gpus, library=None):
-    nodes = [{"NodeID": str(i + 1) * 56, "Resources": {"CPU": 4.0, "GPU": count}} for i, count in enumerate(gpus)]
-    return place_workers(
-        Worker(engine_path=toy, engine_digest="", settings=Settings(), overwrite=False, device=device, library=library),
-        nodes,
-    )
+def placed(device, gpus, cores=4, tasks=100, workers_per_gpu=None):
+    """Place workers on nodes that have the given numbers of GPUs."""
+    nodes = [{"NodeID": str(i + 1) * 56, "Resources": {"CPU": cores, "GPU": count}} for i, count in enumerate(gpus)]
+    worker = Worker(engine_path=Path(), engine_checksum="", settings=Settings(), overwrite=False, device=device)
+    return place_workers(worker, nodes, tasks, workers_per_gpu)
 
 
-def test_ray_runs_on_the_gpu_that_was_named_in_each_node_that_has_it(toy):
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [({"cores": 2}, "13"), ({"cores": 64}, "13131313"), ({"workers_per_gpu": 3}, "131313"), ({"tasks": 3}, "131")],
+)
+def test_ray_runs_on_the_gpu_that_was_named_in_each_node_that_has_it(options, nodes):
     pytest.importorskip("ray")
-    worker, places = placed(toy, "cuda:1", gpus=[2, 1, 4])
+    worker, placements = placed("cuda:1", gpus=[2, 1, 4], **options)
     assert worker.device == "cuda:1"
-    assert [place["scheduling_strategy"].node_id[0] for place in places] == ["1", "3"]
-    with pytest.raises(BackendError, match="No node of the Ray cluster has cuda:4"):
-        placed(toy, "cuda:4", gpus=[2, 1, 4])
+    assert "".join(placement["scheduling_strategy"].node_id[0] for placement in placements) == nodes
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "workers_per_gpu", "missing"),
+    [("cuda:4", [2, 1, 4], None, "cuda:4"), ("cuda", [0], None, "a GPU"), (None, [0], 2, "a GPU")],
+)
+def test_a_cluster_without_the_needed_gpu_is_refused(device, gpus, workers_per_gpu, missing):
+    with pytest.raises(BackendError, match=f"No node of the Ray cluster has {missing}"):
+        placed(device, gpus, workers_per_gpu=workers_per_gpu)
 
 
 @pytest.mark.parametrize(
     ("device", "gpus", "runs_on", "workers"),
     [("cuda", [2, 1], "cuda", 3), (None, [2, 1], None, 3), (None, [0, 0], "cpu", 8), ("cpu", [2, 1], "cpu", 8)],
 )
-def test_ray_gives_each_gpu_or_each_core_a_worker(toy, device, gpus, runs_on, workers):
-    worker, places = placed(toy, device, gpus)
-    assert (worker.device, len(places)) == (runs_on, workers)
+def test_ray_gives_each_gpu_or_each_core_a_worker(device, gpus, runs_on, workers):
+    worker, placements = placed(device, gpus)
+    assert (worker.device, len(placements)) == (runs_on, workers)
 
 
-def test_ray_keeps_openvino_off_the_gpus(toy):
-    worker, _ = placed(toy, None, [2, 1], "openvino")
-    assert (worker.device, worker.library) == ("cpu", "openvino")
+@pytest.mark.parametrize("device", ["cuda", None])
+@pytest.mark.parametrize(
+    ("options", "workers", "fraction"),
+    [
+        ({"cores": 64}, 12, 1 / 4),
+        ({"cores": 12}, 9, 1 / 3),
+        ({"cores": 1}, 3, 1),
+        ({"cores": 1, "workers_per_gpu": 6}, 18, 1 / 6),
+        ({"cores": 64, "workers_per_gpu": 1}, 3, 1),
+        ({"cores": 64, "tasks": 2}, 2, 1),
+        ({"cores": 64, "tasks": 7}, 6, 1 / 2),
+    ],
+)
+def test_gpus_are_shared_as_far_as_the_cores_and_the_tasks_allow(device, options, workers, fraction):
+    _, placements = placed(device, [2, 0, 1], **options)
+    assert [placement["num_gpus"] for placement in placements] == [fraction] * workers
+
+
+def test_a_real_ray_gives_every_gpu_the_same_number_of_workers(toy, tmp_path):
+    """Ray is told that there are two GPUs. Each worker reports the one that it was given, and opens no engine."""
+    pytest.importorskip("ray")
+
+    class ReportingWorker(Worker):
+        def process(self, task):
+            return Outcome(task, "done", f"{os.environ['CUDA_VISIBLE_DEVICES']} {os.getpid()}")
+
+    worker = ReportingWorker(engine_path=toy, engine_checksum="", settings=Settings(), overwrite=False)
+    tasks = [Task(str(number), tmp_path, "mp4") for number in range(5)]
+    resources = {"num_cpus": 0, "num_gpus": 2, "object_store_memory": 80 * 2**20}
+    with private_ray() as ray, ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **resources):
+        workers = {outcome.message for outcome in run_on_ray(worker, tasks, "local", workers_per_gpu=4)}
+    assert sorted(Counter(report.split()[0] for report in workers).values()) == [2, 2]
+
+
+def test_ray_keeps_openvino_off_the_gpus(toy, archive, tmp_path, monkeypatch):
+    workers = []
+    monkeypatch.setattr("runtime.video.batch.run_on_ray", lambda worker, *_: workers.append(worker) or [])
+    list(process_all([archive], tmp_path / "out", toy, ray="local", library="openvino"))
+    assert [(worker.device, worker.library) for worker in workers] == [("cpu", "openvino")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workers_per_gpu": 0, "ray": "local"}, "Give 1 or more"),
+        ({"workers_per_gpu": 2}, "needs Ray"),
+        ({"workers_per_gpu": 2, "ray": "local", "device": "cpu"}, "is for GPUs"),
+        ({"workers_per_gpu": 2, "ray": "local", "library": "openvino"}, "is for GPUs"),
+    ],
+)
+def test_a_misused_workers_per_gpu_is_refused_before_ray_starts(toy, tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        list(process_all([tmp_path / "a.mp4"], tmp_path / "out", toy, **options))
 
 
 def test_ray_still_has_the_private_names_that_keep_it_off_the_network():
-    """The cluster of two nodes shows that no API server starts. This needs no start, and names what has moved."""
+    """The two-node test shows that no API server starts. This one shows which private name a new Ray has changed."""
     ray = pytest.importorskip("ray")
     from ray._private.node import Node
 

@@ -1,4 +1,4 @@
-"""Photos are not a video's frames, no frame sees across a cut, and nothing in a folder is passed over in silence."""
+"""Photos are processed separately, no map uses frames beyond a scene cut, and no media file is ignored silently."""
 
 import cv2
 import numpy as np
@@ -14,7 +14,7 @@ from runtime.video.settings import Settings
 
 from .fake_gpu import on_cpu
 from .helpers import ball, invoke, write_image
-from .test_batch import outputs, write_as_the_first_release
+from .test_batch import RAW, outputs, write_as_the_first_release
 from .test_scene_cuts import LITE, SIZE, shot
 from .videos import balls, read_pngs, read_video, write_video
 
@@ -41,7 +41,7 @@ def test_a_video_gets_the_maps_of_its_shots_alone(tmp_path, spec, mode):
         stream = engine.stream if mode == "mask" else engine.stream_motion
         alone = cv2.convertScaleAbs(np.array([found for frames in shots for found in stream(frames)]), alpha=255)
         np.testing.assert_array_equal(maps_of(video, tmp_path / "out", engine, mode), alone)
-        if spec is STREAM or (spec, mode) == (CLIP, "motion"):  # The engine itself does see across them.
+        if spec is STREAM or (spec, mode) == (CLIP, "motion"):  # Given one unbroken stream, the maps differ.
             assert np.abs(255 * np.array(list(stream(np.concatenate(shots)))) - alone).max() > 2
 
 
@@ -61,7 +61,7 @@ def test_photos_that_look_alike_each_get_the_mask_that_they_get_alone(tmp_path, 
     assert np.abs(together - alone).max() > 2 / 255
 
 
-def test_photos_give_a_picture_each_and_frames_a_video(toy, tmp_path):
+def test_photos_give_an_image_each_and_frames_a_video(toy, tmp_path):
     root, out = tmp_path / "in", tmp_path / "out"
     write_photos(root / "unrelated")
     write_photos(root / "single", ["1.jpg"])
@@ -102,13 +102,13 @@ def test_a_photo_leaves_its_name_to_the_video_beside_it(toy, tmp_path):
     assert (video.task.output.name, video.frames, photo.frames) == ("a.jsonl", 2, 1)
 
 
-def test_photos_that_the_first_release_made_a_video_of_are_done(toy, tmp_path):
+def test_photos_that_the_first_release_made_a_video_of_are_done_for_a_raw_run(toy, tmp_path):
     roll, output = write_photos(tmp_path / "roll"), tmp_path / "out" / "roll.mp4"
     write_as_the_first_release(output, roll.iterdir(), toy)
-    assert [outcome.status for outcome in process_all([roll], output.parent, toy)] == ["skipped"]
+    assert [outcome.status for outcome in process_all([roll], output.parent, toy, RAW)] == ["skipped"]
 
 
-def test_media_that_is_not_done_is_named_with_the_summary(toy, tmp_path, caplog):
+def test_ignored_media_is_named_with_the_summary(toy, tmp_path, caplog):
     root = write_photos(tmp_path / "in", ["a.jpg"])
     for name in ("b.CR3", "c.jxl", "notes.txt"):
         (root / name).write_text("x")

@@ -1,4 +1,4 @@
-"""Many inputs into one folder. A second run does only what is unfinished, and two at once share the work."""
+"""Processing many inputs into one output folder."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,10 @@ from ..backends import Library, check_device
 from ..errors import UsageError
 from ..files import STANDARD_STREAM, StrPath, remove_leftovers
 from ..spec import read_spec
-from .batches import ledger
-from .batches.cluster import spread
-from .batches.naming import Task
-from .batches.planning import plan_tasks
-from .batches.worker import Outcome, Worker, in_two_rounds
+from .batches import manifest
+from .batches.cluster import run_on_ray
+from .batches.planning import Task, plan_batch
+from .batches.worker import Outcome, Worker, run_and_retry_busy
 from .job import Progress, log, no_progress
 from .reading.discovery import describe_passed_over
 from .reading.locations import is_file, location_of
@@ -35,20 +34,48 @@ def process_all(
     progress: Progress = no_progress,
     *,
     library: Library | None = None,
+    workers_per_gpu: int | None = None,
 ) -> Iterator[Outcome]:
-    """Yield each input's outcome. `inputs` are files, folder trees, cameras or URLs. `ray` is an address or "local"."""
-    settings, path = settings or Settings(), Path(engine).absolute()
+    """Process many inputs into one folder. The work is done as you iterate over the result.
+
+    A bad input does not stop the others. A second run does only what is unfinished, and two runs at once share the
+    work.
+
+    Args:
+        inputs: Videos, images, folder trees, cameras or URLs.
+        folder: The output folder. Each output is named after its input, and a tree keeps its structure.
+        engine: The path of an engine file.
+        settings: What to make of each input. The default is an overlay.
+        overwrite: Whether to redo stale outputs, instead of reporting them.
+        device: "cpu", "cuda" or "cuda:N". By default, a GPU is used if there is one.
+        threads: The number of cores for each CPU engine. The default is all of them, or one with `ray`.
+        ray: The address of a Ray cluster to spread the inputs over, or "local" to start one on this machine.
+        progress: Called after each frame with the number of frames done and the total for that input, which is None
+            if it is unknown. It is not called with `ray`.
+        library: "onnxruntime" or "openvino", to choose which of them runs an ONNX file.
+        workers_per_gpu: With `ray`, how many inputs each GPU processes at once. The default is 4, or fewer if a node
+            has less than two cores for each worker.
+
+    Yields:
+        The `Outcome` of each input.
+    """
+    settings = settings or Settings()
+    engine_path = Path(engine).absolute()
     check_device(device)
     if ray and STANDARD_STREAM in inputs:
         raise UsageError("Ray's workers cannot read standard input. Leave out --ray, or name a file.")
-    spec = read_spec(path)
+    spec = read_spec(engine_path)
+    if ray and (spec.cpu_only or (device is None and library == "openvino")):
+        device = "cpu"  # Otherwise the workers would be placed on GPUs that they cannot use.
+    if workers_per_gpu is not None:
+        _check_workers_per_gpu(workers_per_gpu, ray, device)
     if settings.mode == "motion":
         spec.require_motion()
     if settings.background and is_file(settings.background):
         settings = replace(settings, background=str(Path(settings.background).resolve()))
     worker = Worker(
-        engine_path=path,
-        engine_digest=hashlib.sha256(path.read_bytes()).hexdigest(),
+        engine_path=engine_path,
+        engine_checksum=hashlib.sha256(engine_path.read_bytes()).hexdigest(),
         settings=settings,
         overwrite=overwrite,
         device=device,
@@ -57,25 +84,34 @@ def process_all(
     )
 
     def is_done(task: Task) -> bool:
-        outcome = worker.outcome_without_work(task)
+        outcome = worker.check_existing(task)
         return outcome is not None and outcome.status == "skipped"
 
-    listed = plan_tasks([location_of(source) for source in inputs], Path(folder), settings, is_done)
-    for parent in {Path(folder), *(task.output.parent for task in listed.tasks)}:
-        remove_leftovers(parent)
-        remove_leftovers(parent / ledger.FOLDER)
-    waiting = []
-    for task in listed.tasks:
-        if task in listed.problems:
-            yield Outcome(task, "failed", listed.problems[task])
-        elif outcome := worker.outcome_without_work(task):
+    plan = plan_batch([location_of(source) for source in inputs], Path(folder), settings, is_done)
+    for output_folder in {Path(folder), *(task.output.parent for task in plan.tasks)}:
+        remove_leftovers(output_folder)
+        remove_leftovers(output_folder / manifest.FOLDER)
+    pending = []
+    for task in plan.tasks:
+        if task in plan.errors:
+            yield Outcome(task, "failed", plan.errors[task])
+        elif outcome := worker.check_existing(task):
             yield outcome
         else:
-            waiting.append(task)
-    if ray and waiting:
-        yield from spread(worker, waiting, ray)
+            pending.append(task)
+    if ray and pending:
+        yield from run_on_ray(worker, pending, ray, workers_per_gpu)
     else:
         with closing(worker):
-            yield from in_two_rounds(lambda tasks: (worker.do(task, progress) for task in tasks), waiting)
-    for sentence in describe_passed_over(listed.passed_over):  # Last, so that it stands with the summary.
-        log.warning(sentence)
+            yield from run_and_retry_busy(lambda tasks: (worker.process(task, progress) for task in tasks), pending)
+    for warning in describe_passed_over(plan.ignored):  # These come last, so that they appear next to the summary.
+        log.warning(warning)
+
+
+def _check_workers_per_gpu(count: int, ray: str | None, device: str | None) -> None:
+    if count < 1:
+        raise UsageError(f"--workers-per-gpu is {count}. Give 1 or more.")
+    if not ray:
+        raise UsageError("--workers-per-gpu needs Ray. Add --ray local, or leave it out.")
+    if device == "cpu":
+        raise UsageError("--workers-per-gpu is for GPUs, and this run is on the CPU. Leave it out, or use --threads.")

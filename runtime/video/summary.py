@@ -1,4 +1,4 @@
-"""What `mam-run` says of its outputs: lines for a person, and JSON for a program."""
+"""The summary of a `mam-run`: messages on standard error, and optionally JSON."""
 
 import json
 import time
@@ -18,8 +18,10 @@ from .reading.locations import display_name
 FORMAT = 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class _Entry:
+    """One item of the "outputs" list in the JSON."""
+
     input: str
     output: str
     status: Status
@@ -29,39 +31,38 @@ class _Entry:
 
 
 class Summary:
-    """If `quiet`, it says only warnings and errors. `problems` are the lines for a batch's failed and stale outputs."""
+    """Collects the result of each input and reports it. If `quiet`, only warnings and errors are printed."""
 
     def __init__(self, quiet: bool) -> None:
-        self._quiet, self._start = quiet, time.perf_counter()
+        self._quiet = quiet
+        self._start = time.perf_counter()
         self._entries: list[_Entry] = []
-        self.problems: list[str] = []
+        self.problems: list[str] = []  # It has an error line for each failed or stale output of a batch.
 
     def add(self, outcome: Outcome) -> None:
-        """One of a batch's."""
+        """Record the outcome of one input of a batch."""
         name, output, message = outcome.task.name, str(outcome.task.output), outcome.message
-        counts = {"frames": outcome.frames, "damaged_frames": outcome.damaged_frames}
-        self._entries.append(_Entry(input=name, output=output, status=outcome.status, message=message, **counts))
+        self._entries.append(_Entry(name, output, outcome.status, message, outcome.frames, outcome.damaged_frames))
         if outcome.status == "done":
             self._say(f"Wrote {output}: {outcome.frames} frames")
             if message:
                 log.warning(message)
         elif outcome.status != "skipped":
-            is_named = name in message or outcome.status == "stale"
-            self.problems.append(f"error: {message}" if is_named else f"error: {name}: {message}")
+            names_a_file = name in message or outcome.status == "stale"
+            self.problems.append(f"error: {message}" if names_a_file else f"error: {name}: {message}")
 
     def add_only(self, run: VideoRun, output: str, overwrite: bool) -> None:
-        """Do the one run that there is. Its failure is noted, and raised."""
-        name, start = display_name(run.source), time.perf_counter()
+        """Process the single input of a run that is not a batch. A failure is recorded and then raised again."""
+        name = display_name(run.source)
+        start = time.perf_counter()
         try:
             written = run.to(output, overwrite)
         except (MamError, OSError) as error:
             if not isinstance(error, ClosedPipeError):
-                self._entries.append(_Entry(input=name, output=output, status="failed", message=message_for(error)))
+                self._entries.append(_Entry(name, output, "failed", message_for(error)))
             raise
-        counts = {"frames": written.frames, "damaged_frames": written.damaged_frames}
-        self._entries.append(
-            _Entry(input=name, output=output, status="done", message=" ".join(written.notes), **counts)
-        )
+        message = " ".join(written.notes)
+        self._entries.append(_Entry(name, output, "done", message, written.frames, written.damaged_frames))
         rate = written.frames / (time.perf_counter() - start)
         where = "boxes" if output == STANDARD_STREAM else output
         self._say(f"Wrote {where}: {written.frames} frames at {rate:.1f} FPS on {run.engine.device}")
@@ -70,36 +71,41 @@ class Summary:
         for line in self.problems:
             say(line)
         totals = ", ".join(f"{count} {status}" for status, count in self._counts().items())
-        if damaged := [entry.damaged_frames for entry in self._entries if entry.damaged_frames]:
+        damaged = [entry.damaged_frames for entry in self._entries if entry.damaged_frames]
+        if damaged:
             totals += f". Damaged frames: {sum(damaged)}, in {len(damaged)} of those done"
         self._say(totals)
 
     @contextmanager
-    def saved_to(self, place: str | None) -> Iterator[None]:
-        """When the block ends, write the JSON to a file or to standard output, unless no input was reached."""
-        if place is None:
+    def saved_to(self, destination: str | None) -> Iterator[None]:
+        """When the block ends, write the JSON to `destination`: a file, "-" for standard output, or None for nowhere.
+
+        The JSON is also written if the block fails, unless it fails before any input has a result.
+        """
+        if destination is None:
             yield
             return
         failure: BaseException | None = None
-        # Entered first, so that a file that cannot be written is known before the work.
-        with nullcontext() if place == STANDARD_STREAM else atomic(Path(place)) as draft:
+        # The file is prepared first, so that an unwritable path is reported before any work is done.
+        with nullcontext() if destination == STANDARD_STREAM else atomic(Path(destination)) as temporary:
             try:
                 yield
             except BaseException as error:
                 if not self._entries:
                     raise
                 failure = error
-            if draft:
-                write_json(draft, self._as_json(failure is None))
+            content = self._as_json(finished=failure is None)
+            if temporary:
+                write_json(temporary, content)
             else:
-                print_now(json.dumps(self._as_json(failure is None)))
+                print_now(json.dumps(content))
         if failure:
             raise failure
 
-    def _as_json(self, ran_to_the_end: bool) -> dict[str, Any]:
+    def _as_json(self, finished: bool) -> dict[str, Any]:
         return {
             "mam_vsod_run": FORMAT,
-            "complete": ran_to_the_end and not self.problems,
+            "complete": finished and not self.problems,
             **self._counts(),
             "frames": sum(entry.frames for entry in self._entries),
             "damaged_frames": sum(entry.damaged_frames for entry in self._entries),

@@ -1,1 +1,1 @@
-"""The parts of `batch.process_all`: names of outputs, the ledger, the worker and Ray."""
+"""The parts of `batch.process_all`: planning the tasks, their manifests, the worker, and Ray."""

@@ -1,9 +1,9 @@
-"""Doing a batch's tasks, here or on another machine."""
+"""The worker that processes a batch's tasks, either in this process or in a Ray actor."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,81 +12,93 @@ from ...engine import Engine
 from ...errors import MamError, first_line, message_for
 from ...files import BusyError, claim
 from ..job import Conversion, Progress, VideoRun, no_progress
-from ..reading.locations import is_url
+from ..reading.locations import is_file, is_folder, is_url
 from ..settings import Settings
 from ..writing.target import Target
-from .ledger import Record
-from .naming import Task
+from .manifest import Manifest
+from .planning import Task
 
 Status = Literal["done", "skipped", "stale", "failed"]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`skipped` means that the output was there and up to date. With `done`, `message` says what was left out."""
+    """What happened to one input of a batch.
+
+    Attributes:
+        task: The input, as `task.name`, and its output path, as `task.output`.
+        status: "done" if the output was written, "skipped" if it was already up to date, "stale" if it exists but is
+            out of date, or "failed".
+        message: Why the task is stale or failed. For a task that is done, any warnings, such as audio that was dropped.
+        frames: The number of frames written.
+        busy: Whether the task failed only because another run is writing the same output.
+        damaged_frames: How many of the frames were damaged in the input, and concealed by the decoder.
+    """
 
     task: Task
     status: Status
     message: str = ""
     frames: int = 0
-    busy: bool = False  # It failed only because another run is writing the same output.
-    damaged_frames: int = 0  # Of `frames`, those that were concealed.
+    busy: bool = False
+    damaged_frames: int = 0
 
 
 @dataclass(kw_only=True)
 class Worker:
-    """Does tasks with one engine, which it opens on first need. One bad input never raises, however it fails."""
+    """Processes tasks with one engine, which it opens for the first task. A bad input gives a failed `Outcome`."""
 
     engine_path: Path
-    engine_digest: str
+    engine_checksum: str
     settings: Settings
     overwrite: bool
     device: str | None = None
     threads: int | None = None
     library: Library | None = None
+    _engine: Engine | None = field(default=None, init=False)
 
-    @cached_property
-    def engine(self) -> Engine:
-        return Engine(self.engine_path, self.device, self.threads, library=self.library)
-
-    def outcome_without_work(self, task: Task) -> Outcome | None:
-        """None if the task is still to be done."""
+    def check_existing(self, task: Task) -> Outcome | None:
+        """Return the outcome if an existing output settles the task, or None if the task must be processed."""
         if not os.path.lexists(task.output):
             return None
         try:
-            reason = Record(task, self.engine_digest, self.settings).staleness()
+            reason = Manifest(task, self.engine_checksum, self.settings).stale_reason()
         except Exception as error:
             return _failure(task, error)
         if reason is None:
             return Outcome(task, "skipped")
         if self.overwrite:
             return None
-        return Outcome(task, "stale", f"{task.output} is stale: {reason}. Add --overwrite to redo it.")
+        if is_file(task.source) or is_folder(task.source):
+            advice = "Add --overwrite to redo it."
+        else:  # The output of a camera, stream or pipe may be the only copy of a recording.
+            advice = "Move it away, or choose another output folder."
+        return Outcome(task, "stale", f"{task.output} is stale: {reason}. {advice}")
 
-    def do(self, task: Task, progress: Progress = no_progress) -> Outcome:
-        engine = self.engine  # Its failure is no fault of this input, and ends the run.
+    def process(self, task: Task, progress: Progress = no_progress) -> Outcome:
+        """Process one task. This raises only if the engine cannot be opened, which should end the whole batch."""
+        if self._engine is None:
+            self._engine = Engine(self.engine_path, self.device, self.threads, library=self.library)
         try:
             with claim(task.output):
-                # Asked again, since another run, or a worker that died before it could say so, may have done it.
-                if outcome := self.outcome_without_work(task):
+                # Check again, because another run, or a worker that died before it could report, may have finished it.
+                if outcome := self.check_existing(task):
                     return outcome
-                record = Record(task, self.engine_digest, self.settings)
-                target = Target(task.output, task.is_folder, self.overwrite)
+                manifest = Manifest(task, self.engine_checksum, self.settings)
+                write_manifest = partial(manifest.write, manifest.fingerprint_input())
                 settings = replace(self.settings, format=task.format)
-                on_complete = partial(record.write, record.stamp_input())
-                run = VideoRun(source=task.source, engine=engine, settings=settings, progress=progress)
-                written = Conversion(run, target, on_complete).write()
+                run = VideoRun(source=task.source, engine=self._engine, settings=settings, progress=progress)
+                result = Conversion(run, Target(task.output, task.is_folder, self.overwrite), write_manifest).write()
         except Exception as error:
             return _failure(task, error)
-        return Outcome(task, "done", " ".join(written.notes), written.frames, damaged_frames=written.damaged_frames)
+        return Outcome(task, "done", " ".join(result.notes), result.frames, damaged_frames=result.damaged_frames)
 
     def close(self) -> None:
-        if "engine" in self.__dict__:
-            self.engine.close()
+        if self._engine is not None:
+            self._engine.close()
 
 
-def in_two_rounds(run: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Sequence[Task]) -> Iterator[Outcome]:
-    """Leave the tasks that another run is doing until the end, when they may be done. So two runs share the work."""
+def run_and_retry_busy(run: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Sequence[Task]) -> Iterator[Outcome]:
+    """Run the tasks, and at the end retry those that another run had locked. This lets two runs share a batch."""
     busy = []
     for outcome in run(tasks):
         if outcome.busy:
@@ -99,6 +111,8 @@ def in_two_rounds(run: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Seq
 def _failure(task: Task, error: Exception) -> Outcome:
     if isinstance(error, MamError | OSError):
         message = message_for(error)
-    else:  # Another library's message may quote any part of a URL.
-        message = type(error).__name__ + ("" if is_url(task.source) else f": {first_line(error)}")
+    elif is_url(task.source):  # Another library's message could quote the URL's password.
+        message = type(error).__name__
+    else:
+        message = f"{type(error).__name__}: {first_line(error)}"
     return Outcome(task, "failed", message, busy=isinstance(error, BusyError))
