@@ -1,3 +1,3 @@
-"""Footage, activation ranges, INT8 graphs, and the gate that every inexact engine must pass."""
+"""INT8 calibration and quantisation, and the accuracy gate that INT8 and shared-feature engines must pass."""
 
-import runtime  # noqa: F401  # It must load before ONNX Runtime, to turn that library's telemetry off.
+import runtime  # noqa: F401  # It must be imported before ONNX Runtime, because it turns that library's telemetry off.

@@ -1,4 +1,4 @@
-"""Choosing varied clips from a user's footage, and keeping the gate's apart from calibration's."""
+"""Choosing varied clips from the user's footage, and splitting them between calibration and the accuracy gate."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,17 @@ from mamnet.footage import Sample, find_sources, sample_clips
 from runtime import InputError
 from runtime.scenes import contrast, is_cut, thumbnail
 
-CANDIDATES, CALIBRATION_CLIPS, GATE_CLIPS = 160, 24, 32
-FLAT, SAME = 2.0, 0.5  # Grey levels: the contrast below which a frame is blank, and the distance at which two are one.
+CANDIDATES = 160  # This many clips are sampled, and the most varied of them are used.
+CALIBRATION_CLIPS = 24
+GATE_CLIPS = 32
+MIN_SOURCES_TO_SPLIT = 4
+
+# These thresholds are in grey levels, measured on thumbnails.
+BLANK_CONTRAST = 2.0  # A frame with no more contrast than this is blank.
+DUPLICATE_DISTANCE = 0.5  # Two clips whose mean difference is no more than this are duplicates.
+MOTION_THRESHOLD = 8.0  # A clip has motion if some pixel changes by more than this.
+
+_DECODING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -23,47 +32,63 @@ class Footage:
 
 
 def choose(paths: Sequence[Path], size: int, calibrate: bool, moving: bool) -> Footage:
-    """Clips for the gate, and if `calibrate` others for calibration. `moving` admits only unbroken, moving shots."""
+    """Choose clips for the accuracy gate, and different ones for calibration.
+
+    Args:
+        paths: Videos, folders of frames, trees of either, or labelled data sets.
+        size: The width and height that frames are resized to.
+        calibrate: Whether calibration clips are needed. If not, that list is empty.
+        moving: Whether to use only clips that have motion and no scene cut.
+    """
     sources = find_sources(paths, most=CANDIDATES)
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(_DECODING_THREADS) as pool:
         groups = pool.map(lambda source: list(sample_clips(source, CANDIDATES // len(sources), size)), sources)
-        found = [sample for group in groups for sample in group]
-    usable = [sample for sample in found if all(contrast(thumbnail(frame)) > FLAT for frame in sample.pixels)]
-    if not usable:
+        samples = [sample for group in groups for sample in group]
+    samples = [sample for sample in samples if not _has_blank_frame(sample.pixels)]
+    if not samples:
         raise InputError("The --calib footage is black or blank. Give real footage like that the engine will see.")
     if moving:
-        usable = [sample for sample in usable if _is_moving_shot(sample.pixels)]
-        if not usable:
-            raise InputError("--share-deep can be judged only on moving footage, and --calib has none. Give videos.")
-    varied = _varied_first(usable)
+        samples = [sample for sample in samples if _has_motion_and_no_cut(sample.pixels)]
+        if not samples:
+            raise InputError("--share-deep can be checked only on moving footage, and --calib has none. Give videos.")
+    samples = _most_varied_first(samples)
     if not calibrate:
-        return Footage([], varied[:GATE_CLIPS])
-    if len(varied) < 2:
+        return Footage([], samples[:GATE_CLIPS])
+    if len(samples) < 2:
         raise InputError(
             "The --calib footage is a single still or a single clip, which leaves nothing unseen to check on. "
             "Give some seconds of varied footage."
         )
-    # With enough sources, whole ones are kept apart, since neighbouring clips are nearly the same picture.
-    names = list(dict.fromkeys(sample.source for sample in varied))
-    sides = (
-        [names.index(sample.source) % 2 for sample in varied]
-        if len(names) >= 4
-        else [i % 2 for i in range(len(varied))]
-    )
-    calibration, gate = ([s for s, side in zip(varied, sides, strict=True) if side == wanted] for wanted in (0, 1))
+    calibration, gate = _split(samples)
     return Footage(calibration[:CALIBRATION_CLIPS], gate[:GATE_CLIPS])
 
 
-def _is_moving_shot(clip: np.ndarray) -> bool:
-    moves = np.abs(thumbnail(clip[0]) - thumbnail(clip[-1])).max() > 4 * FLAT
-    return bool(moves) and not any(is_cut(a, b) for a, b in pairwise(clip))
+def _has_blank_frame(clip: np.ndarray) -> bool:
+    return any(contrast(thumbnail(frame)) <= BLANK_CONTRAST for frame in clip)
 
 
-def _varied_first(samples: list[Sample]) -> list[Sample]:
-    """Each next clip is the one least like all before it. Repeats are left out."""
-    looks = np.stack([thumbnail(sample.pixels[1]).ravel() for sample in samples])
-    distance, order = np.full(len(samples), np.inf), []
-    while distance.max() > SAME:
-        order.append(chosen := int(distance.argmax()))
-        distance = np.minimum(distance, np.abs(looks - looks[chosen]).mean(1))
-    return [samples[index] for index in order]
+def _has_motion_and_no_cut(clip: np.ndarray) -> bool:
+    largest_change = np.abs(thumbnail(clip[0]) - thumbnail(clip[-1])).max()
+    return bool(largest_change > MOTION_THRESHOLD) and not any(is_cut(a, b) for a, b in pairwise(clip))
+
+
+def _most_varied_first(samples: list[Sample]) -> list[Sample]:
+    """Order the clips by farthest-point sampling: each is the least like those before it. Duplicates are dropped."""
+    thumbnails = np.stack([thumbnail(sample.pixels[1]).ravel() for sample in samples])
+    distance_to_chosen = np.full(len(samples), np.inf)
+    chosen = []
+    while distance_to_chosen.max() > DUPLICATE_DISTANCE:
+        farthest = int(distance_to_chosen.argmax())
+        chosen.append(samples[farthest])
+        distance_to_chosen = np.minimum(distance_to_chosen, np.abs(thumbnails - thumbnails[farthest]).mean(1))
+    return chosen
+
+
+def _split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """Split the clips in two. Clips of one video look alike, so each video goes to one side if there are enough."""
+    sources = list(dict.fromkeys(sample.source for sample in samples))
+    if len(sources) < MIN_SOURCES_TO_SPLIT:
+        return samples[::2], samples[1::2]
+    first = [sample for sample in samples if sample.source in sources[::2]]
+    second = [sample for sample in samples if sample.source in sources[1::2]]
+    return first, second

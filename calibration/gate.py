@@ -1,41 +1,48 @@
-"""The accuracy gate: a candidate engine against FP32, on clips that calibration did not see."""
+"""The accuracy gate, which compares a candidate engine with the FP32 network on clips that calibration did not see."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from mamnet.footage import Sample
 from mamnet.labels import read_mask
-from mamnet.metrics import s_measure
+from mamnet.metrics import s_measure, to_grey
 from runtime import AccuracyError, Engine
 
 from .reporter import SILENT, Reporter
 
-S_LOSS_LIMIT = 0.005
-DISAGREEMENT_LIMIT = 0.05
-# The S-measure scales each map to its own range and sees only labelled frames, so it alone would pass a faint map.
+S_LOSS_LIMIT = 0.005  # The default tolerance for labelled footage.
+DISAGREEMENT_LIMIT = 0.05  # The default tolerance for unlabelled footage.
+# The S-measure normalises each map and sees only labelled frames, so on its own it would pass a faint map. Labelled
+# footage therefore has a limit on disagreement too.
 LABELLED_DISAGREEMENT_LIMIT = 0.2
-# A motion map is a thin outline, so the same rounding gives it six to eight times the saliency map's disagreement.
-# On DAVIS, honest INT8 graphs of both networks gave 0.12 to 0.22, and a map at half its strength 0.5 or more.
+# A motion map is a thin outline, so the same rounding error gives it six to eight times the disagreement of a saliency
+# map. On DAVIS, good INT8 graphs of both networks gave 0.12 to 0.22, and a map at half strength gave 0.5 or more.
 MOTION_LIMIT = 0.4
+
+_MIN_OBJECT_AREA = 0.01  # As a fraction of the frame.
+_SCORING_THREADS = 4
+_WORST_CLIPS_SHOWN = 4
+_HEADER_HEIGHT = 24  # In pixels.
 
 
 def disagreement(maps: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    """For each frame, the difference of two maps as a share of the reference's object, from 0 to 1.
+    """Return each frame's mean absolute difference, divided by the area of the reference's object and capped at 1.
 
-    A plain difference would shrink with the object, and the S-measure does not. The object is what stands out from
-    the map's median, and counts as 1% of the frame at least, so that empty frames do not swing the figure.
+    A plain difference would shrink with the object, whereas the S-measure does not. The area is the reference's mean
+    deviation from its median. It has a lower bound, so that empty frames do not dominate the result.
     """
     axes = (-2, -1)
     area = np.abs(reference - np.median(reference, axes, keepdims=True)).mean(axes)
-    return np.minimum(np.abs(maps - reference).mean(axes) / np.maximum(area, 0.01), 1)
+    return np.minimum(np.abs(maps - reference).mean(axes) / np.maximum(area, _MIN_OBJECT_AREA), 1)
 
 
 @dataclass(frozen=True)
-class Figure:
-    """One thing that the gate measured, and the most that it may be."""
+class Metric:
+    """A measured value and the highest value that passes."""
 
     name: str
     value: float
@@ -51,101 +58,119 @@ class Figure:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`s_loss` is there with labels, and is then what `limit` applies to. `maps` are the saliency maps."""
+    """The gate's result for one candidate. The measurements are infinite if the candidate gave NaN or infinity."""
 
-    s_loss: float | None
+    s_loss: float | None  # The drop in S-measure from FP32, or None without labels.
     disagreement: float
-    motion_disagreement: float | None
+    motion_disagreement: float | None  # None without a motion head.
     mean_difference: float
-    limit: float
-    maps: np.ndarray
+    limit: float  # The tolerance. It applies to `s_loss` if there are labels, and otherwise to `disagreement`.
+    maps: np.ndarray  # The candidate's saliency maps.
 
     @property
-    def figures(self) -> list[Figure]:
-        """All must pass. A `limit` above one of the fixed limits raises that too."""
-        of_saliency = "disagreement with FP32"
-        if self.s_loss is None:
-            figures = [Figure(of_saliency, self.disagreement, self.limit)]
-        else:
-            figures = [
-                Figure("S-measure lost against FP32", self.s_loss, self.limit),
-                Figure(of_saliency, self.disagreement, max(LABELLED_DISAGREEMENT_LIMIT, self.limit)),
-            ]
+    def metrics(self) -> list[Metric]:
+        """The metrics that must all pass. A tolerance above one of the fixed limits raises that limit too."""
+        metrics = []
+        disagreement_limit = self.limit
+        if self.s_loss is not None:
+            metrics.append(Metric("S-measure lost against FP32", self.s_loss, self.limit))
+            disagreement_limit = max(LABELLED_DISAGREEMENT_LIMIT, self.limit)
+        metrics.append(Metric("disagreement with FP32", self.disagreement, disagreement_limit))
         if self.motion_disagreement is not None:
-            figures.append(
-                Figure("the motion map's disagreement", self.motion_disagreement, max(MOTION_LIMIT, self.limit))
-            )
-        return figures
+            motion_limit = max(MOTION_LIMIT, self.limit)
+            metrics.append(Metric("the motion map's disagreement", self.motion_disagreement, motion_limit))
+        return metrics
 
     @property
     def excess(self) -> float:
-        """By how much the worst figure is over its limit."""
-        return max(figure.excess for figure in self.figures)
+        """How far the worst metric is above its limit."""
+        return max(metric.excess for metric in self.metrics)
 
     @property
     def passed(self) -> bool:
-        return all(figure.excess <= 0 for figure in self.figures)
+        return all(metric.excess <= 0 for metric in self.metrics)
 
     def __str__(self) -> str:
-        return f"{'; '.join(map(str, self.figures))}, on {len(self.maps)} clips"
+        return f"{'; '.join(map(str, self.metrics))}, on {len(self.maps)} clips"
 
     def to_json(self) -> dict[str, float | None]:
-        """JSON has no infinity, which a candidate that overflows gets. That is left out."""
+        """Infinite values are left out, because JSON cannot represent them."""
         names = ("s_loss", "disagreement", "motion_disagreement", "mean_difference", "limit")
-        figures = {name: value for name in names if (value := getattr(self, name)) != np.inf}
-        return figures | {"clips": len(self.maps)}
+        values = {name: getattr(self, name) for name in names}
+        return {name: value for name, value in values.items() if value != np.inf} | {"clips": len(self.maps)}
 
 
 class Gate:
+    """Runs the `fp32` engine on the samples once, and then compares any number of candidates with its maps."""
+
     def __init__(
         self, samples: Sequence[Sample], fp32: Engine, tolerance: float | None, reporter: Reporter = SILENT
     ) -> None:
         self._reporter = reporter
         self.clips = np.stack([sample.pixels for sample in samples])
         self.reference, self._motion = self._run(fp32)
-        # Labels judge only if every clip has one. Otherwise the unlabelled footage would go unjudged.
-        self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else None
-        self._score = self._mean_s(self.reference)
-        self.limit = tolerance if tolerance is not None else S_LOSS_LIMIT if self._labels else DISAGREEMENT_LIMIT
-
-    def _run(self, engine: Engine) -> tuple[np.ndarray, np.ndarray | None]:
-        """The saliency maps, and the motion maps if the engine has that head."""
-        size, maps, motion = engine.spec.max_batch, [], []
-        for start in self._reporter.track(range(0, len(self.clips), size), "The gate's clips"):
-            batch = self.clips[start : start + size]
-            maps.append(_finite(engine(batch)))
-            motion += [_finite(engine.motion(batch))] if engine.spec.motion else []
-        return np.concatenate(maps), np.concatenate(motion) if motion else None
-
-    def _mean_s(self, maps: np.ndarray) -> float:
-        if not self._labels:
-            return 0.0
-
-        def of_clip(index: int) -> float:
-            assert self._labels
-            frames = zip(maps[index], self._labels[index], strict=True)
-            return float(np.mean([s_measure(saliency, read_mask(label)) for saliency, label in frames if label]))
-
-        with ThreadPoolExecutor(4) as pool:
-            return float(np.mean(list(pool.map(of_clip, range(len(maps))))))
+        # Labels are used only if every clip has one. Otherwise the S-measure would ignore the unlabelled clips.
+        self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else []
+        self._reference_score = self._mean_s_measure(self.reference) if self._labels else 0.0
+        default_tolerance = S_LOSS_LIMIT if self._labels else DISAGREEMENT_LIMIT
+        self.limit = default_tolerance if tolerance is None else tolerance
 
     def judge(self, candidate: Engine) -> Verdict:
+        """Run the candidate on the clips, and compare its maps with the reference."""
         try:
             maps, motion = self._run(candidate)
         except AccuracyError:
             s_loss = np.inf if self._labels else None
             return Verdict(s_loss, np.inf, None, np.inf, self.limit, np.zeros_like(self.reference))
+        motion_disagreement = None
+        if motion is not None and self._motion is not None:
+            motion_disagreement = float(disagreement(motion, self._motion).mean())
         return Verdict(
-            self._score - self._mean_s(maps) if self._labels else None,
-            float(disagreement(maps, self.reference).mean()),
-            None if motion is None or self._motion is None else float(disagreement(motion, self._motion).mean()),
-            float(np.abs(maps - self.reference).mean()),
-            self.limit,
-            maps,
+            s_loss=self._reference_score - self._mean_s_measure(maps) if self._labels else None,
+            disagreement=float(disagreement(maps, self.reference).mean()),
+            motion_disagreement=motion_disagreement,
+            mean_difference=float(np.abs(maps - self.reference).mean()),
+            limit=self.limit,
+            maps=maps,
         )
 
+    def _run(self, engine: Engine) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return the saliency maps, and the motion maps if the engine has a motion head."""
+        batch_size = engine.spec.max_batch
+        maps, motion = [], []
+        for start in self._reporter.track(range(0, len(self.clips), batch_size), "The gate's clips"):
+            batch = self.clips[start : start + batch_size]
+            maps.append(engine(batch))
+            if engine.spec.motion:
+                motion.append(engine.motion(batch))
+        if not all(np.isfinite(result).all() for result in maps + motion):
+            raise AccuracyError("The maps are not finite.")
+        return np.concatenate(maps), np.concatenate(motion) if motion else None
 
-def _finite(maps: np.ndarray) -> np.ndarray:
-    if not np.isfinite(maps).all():
-        raise AccuracyError("The maps are not finite.")
-    return maps
+    def _mean_s_measure(self, maps: np.ndarray) -> float:
+        def score_clip(index: int) -> float:
+            frames = zip(maps[index], self._labels[index], strict=True)
+            return float(np.mean([s_measure(saliency, read_mask(label)) for saliency, label in frames if label]))
+
+        with ThreadPoolExecutor(_SCORING_THREADS) as pool:
+            return float(np.mean(list(pool.map(score_clip, range(len(maps))))))
+
+
+def worst_frames(gate: Gate, verdict: Verdict) -> bytes:
+    """Return a PNG with a row for each of the worst clips: its worst frame, both maps, and their difference."""
+    errors = disagreement(verdict.maps, gate.reference)
+    rows = []
+    for clip in np.argsort(-errors.max(1))[:_WORST_CLIPS_SHOWN]:
+        frame = errors[clip].argmax()
+        expected, actual = gate.reference[clip, frame], verdict.maps[clip, frame]
+        maps = np.hstack([expected, actual, np.abs(actual - expected)])
+        image = cv2.cvtColor(gate.clips[clip, frame], cv2.COLOR_RGB2BGR)
+        rows.append(np.hstack([image, cv2.cvtColor(to_grey(maps), cv2.COLOR_GRAY2BGR)]))
+    size = len(rows[0])
+    titles = ("frame", "FP32", "engine", "difference")
+    header = np.full((_HEADER_HEIGHT, len(titles) * size, 3), 255, np.uint8)
+    font_scale = min(0.5, size / 200)  # The titles shrink to fit narrow columns.
+    for column, title in enumerate(titles):
+        bottom_left = (column * size + 3, _HEADER_HEIGHT - 7)
+        cv2.putText(header, title, bottom_left, cv2.FONT_HERSHEY_SIMPLEX, font_scale, color=(0, 0, 0))
+    return cv2.imencode(".png", np.vstack([header, *rows]))[1].tobytes()

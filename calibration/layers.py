@@ -1,13 +1,16 @@
-"""A traced graph's layers: its convolutions and the products of its linear layers, named after their modules."""
+"""Finding the layers of an exported ONNX graph.
+
+A layer is a convolution, or the MatMul of a linear layer. The export names each one after its PyTorch module.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # mam-build needs only the names, and runs without it.
+if TYPE_CHECKING:  # mam-build imports this module, and must run without onnx_ir.
     import onnx_ir as ir
 
-NOT_A_LAYER = "node_"  # The names of all other nodes start with this.
+NOT_A_LAYER = "node_"  # This prefix starts the name of every node that is not a layer.
 
 
 def is_layer(node: ir.Node) -> bool:
@@ -15,4 +18,5 @@ def is_layer(node: ir.Node) -> bool:
 
 
 def layers_of(model: ir.Model) -> dict[str, ir.Node]:
+    """Return the layers by name, in the order in which they run."""
     return {str(node.name): node for node in model.graph if is_layer(node)}

@@ -1,4 +1,7 @@
-"""INT8 graphs from one set of ranges: one for TensorRT and one for CPUs."""
+"""Inserting QuantizeLinear and DequantizeLinear (Q/DQ) nodes, to turn an FP32 graph into an INT8 one.
+
+`Layout` decides which layers and tensors are quantised. `Quantiser` builds a graph for CPUs or for TensorRT.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -6,134 +9,235 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from mamnet.base import Anatomy
+
 from .graphs import add_constant, add_node, drop_unused_constants, float_tensors, redirect, values_of
-from .layers import layers_of
-from .layout import Layout
+from .layers import is_layer, layers_of
 
 _FLOAT = ir.DataType.FLOAT
-_LEAST_SCALE = 2.0**-20  # FP16, in which TensorRT's graph stores scales, must not round one to zero.
-_LEAST_GAIN = 2.0**-14  # The smallest number that FP16 holds with all its digits.
-_SIGNED_ZERO = np.array(0, np.int8)
+_INT7_MAX = 63
+_INT8_MAX = 127
+_UINT8_MAX = 255
+_SYMMETRIC_ZERO_POINT = np.array(0, np.int8)
+
+_FP16_MANTISSA_BITS = 10
+_FP16_MIN_NORMAL = 2.0**-14
+_FP16_MIN_SUBNORMAL = 2.0**-24
+_MIN_SCALE = 2.0**-20  # The TensorRT graph stores scales in FP16, where they must not round to zero.
+
+
+class Layout:
+    """The layers and tensors to quantise. They are identified by name, so the layout also fits copies of the graph."""
+
+    def __init__(self, model: ir.Model, anatomy: Anatomy) -> None:
+        self.model = model
+        self.anatomy = anatomy
+        self._nodes = layers_of(model)
+        self.cpu_layers = [name for name in self._nodes if not anatomy.matches(anatomy.never_int8, name)]
+        self.tensorrt_layers = [name for name in self.cpu_layers if not anatomy.matches(anatomy.cpu_only_int8, name)]
+        self._upstream_of_a_layer: set[ir.Node] = set()
+        for node in reversed(model.graph):
+            if any(is_layer(consumer) or consumer in self._upstream_of_a_layer for consumer in node.successors()):
+                self._upstream_of_a_layer.add(node)
+
+    def input_of(self, layer: str) -> str:
+        return _name(self._nodes[layer].inputs[0])
+
+    def tensorrt_tensors(self, layers: Collection[str], in_fp32: Collection[str] = ()) -> set[str]:
+        """Follow NVIDIA's placement: quantise the inputs of `layers`, and the skip input of each residual add."""
+        skips = {skip for add, skip in self._residual_adds(layers) if add.name not in in_fp32}
+        return skips | set(map(self.input_of, layers))
+
+    def cpu_tensors(self, layers: Collection[str]) -> set[str]:
+        """ONNX Runtime also needs the outputs of convolutions and residual adds to be quantised.
+
+        The outputs of the last convolutions are left out, because they are logits, which need more precision.
+        """
+        nodes = [self._nodes[name] for name in layers]
+        producers = [node for node in nodes if node.op_type == "Conv" and node in self._upstream_of_a_layer]
+        producers += [add for add, _ in self._residual_adds(layers)]
+        return self.tensorrt_tensors(layers) | set(map(_output_after_relu, producers))
+
+    def tensors(self) -> list[str]:
+        """Return every tensor that needs a range, in the order in which they are computed."""
+        needed = self.cpu_tensors(self.cpu_layers)
+        return [_name(tensor) for tensor in float_tensors(self.model) if tensor.name in needed]
+
+    def layer_inputs(self) -> list[str]:
+        """Return the tensors whose channel means are needed for bias correction."""
+        return sorted(set(map(self.input_of, self.cpu_layers)))
+
+    def _residual_adds(self, layers: Collection[str]) -> list[tuple[ir.Node, str]]:
+        """Return each residual Add that follows one of `layers`, with the name of its skip input."""
+        outputs = [self._nodes[name].outputs[0] for name in layers if self.anatomy.matches(self.anatomy.residual, name)]
+        return [
+            (add, _name(add.inputs[1 - index]))
+            for output in outputs
+            for add, index in output.uses()
+            if add.op_type == "Add"
+        ]
+
+
+def _output_after_relu(node: ir.Node) -> str:
+    """Return the name of the node's output, or of the ReLU's output if a ReLU is its only consumer."""
+    consumers = node.successors()
+    if [consumer.op_type for consumer in consumers] == ["Relu"]:
+        node = consumers[0]
+    return _name(node.outputs[0])
+
+
+def _name(value: ir.Value | None) -> str:
+    assert value is not None and value.name
+    return value.name
 
 
 @dataclass(frozen=True)
 class Quantiser:
-    """`ranges` are those of `layout.tensors()`, and `means` each channel's mean in `layout.layer_inputs()`."""
+    """Builds INT8 copies of the layout's graph. In both methods, `keep` names layers that stay in floating point."""
 
     layout: Layout
-    ranges: Mapping[str, tuple[float, float]]
-    means: Mapping[str, np.ndarray]
+    ranges: Mapping[str, tuple[float, float]]  # The (low, high) of each of `layout.tensors()`.
+    means: Mapping[str, np.ndarray]  # The channel means of each of `layout.layer_inputs()`.
 
     def for_cpu(self, keep: Collection[str] = ()) -> ir.Model:
-        """uint8 activations, and 7-bit weights: with 8, x86 CPUs without VNNI overflow their 16-bit sums."""
-        model, names = self.layout.model.clone(), [name for name in self.layout.cpu_layers if name not in keep]
-        layers, tensors = layers_of(model), self.layout.cpu_tensors(names)
+        """Use uint8 activations and 7-bit weights. With 8 bits, x86 CPUs without VNNI overflow their 16-bit sums."""
+        model = self.layout.model.clone()
+        nodes = layers_of(model)
+        names = [name for name in self.layout.cpu_layers if name not in keep]
         for name in names:
-            layer = _Layer(model.graph, layers[name], self.means[self.layout.input_of(name)])
-            layer.round_by_channel(np.maximum(layer.peaks / 63, _LEAST_SCALE))
-        for tensor in (tensor for tensor in float_tensors(model) if tensor.name in tensors):
-            low, high = self.ranges[str(tensor.name)]
-            scale = max((max(high, 0) - min(low, 0)) / 255, _LEAST_SCALE)
-            zero = round(-min(low, 0) / scale)
-            # Zero is the default, and each constant less makes the file open sooner.
-            _round_tensor(model.graph, tensor, scale, np.array(zero, np.uint8) if zero else None)
+            layer = _Layer(model.graph, nodes[name], self.means[self.layout.input_of(name)])
+            layer.quantise_per_channel(np.maximum(layer.peaks / _INT7_MAX, _MIN_SCALE))
+        for tensor in _tensors_named(model, self.layout.cpu_tensors(names)):
+            low, high = self.ranges[_name(tensor)]
+            scale = max((max(high, 0) - min(low, 0)) / _UINT8_MAX, _MIN_SCALE)
+            zero_point = round(-min(low, 0) / scale)
+            # A zero point of 0 is the default. It is left out, because a file with fewer constants opens faster.
+            _quantise_activation(model.graph, tensor, scale, np.array(zero_point, np.uint8) if zero_point else None)
         drop_unused_constants(model.graph)
         return model
 
     def for_tensorrt(self, keep: Collection[str] = ()) -> ir.Model:
-        """Symmetric int8. `keep` may name additions as well as layers. The graph is still to be turned to FP16."""
-        model, names = self.layout.model.clone(), [name for name in self.layout.tensorrt_layers if name not in keep]
-        layers, tensors = layers_of(model), self.layout.tensorrt_tensors(names, keep)
-        for tensor in (tensor for tensor in float_tensors(model) if tensor.name in tensors):
-            peak = np.abs(self.ranges[str(tensor.name)]).max()
-            _round_tensor(model.graph, tensor, float(_half_exact(peak / 127)), _SIGNED_ZERO)
+        """Use symmetric int8. `keep` may also name residual adds. The caller converts the rest of the graph to FP16."""
+        model = self.layout.model.clone()
+        nodes = layers_of(model)
+        names = [name for name in self.layout.tensorrt_layers if name not in keep]
+        for tensor in _tensors_named(model, self.layout.tensorrt_tensors(names, keep)):
+            peak = np.abs(self.ranges[_name(tensor)]).max()
+            scale = float(_round_up_to_fp16(peak / _INT8_MAX))
+            _quantise_activation(model.graph, tensor, scale, _SYMMETRIC_ZERO_POINT)
         for name in names:
-            layer = _Layer(model.graph, layers[name], self.means[self.layout.input_of(name)])
+            layer = _Layer(model.graph, nodes[name], self.means[self.layout.input_of(name)])
+            scales = _round_up_to_fp16(layer.peaks / _INT8_MAX)
             if layer.is_linear:
-                layer.round_by_channel(_half_exact(layer.peaks / 127), zero_points=True)
+                layer.quantise_per_channel(scales, with_zero_points=True)
             else:
-                layer.round_then_rescale(_half_exact(layer.peaks / 127))
+                layer.quantise_per_tensor_and_rescale(scales)
         drop_unused_constants(model.graph)
         return model
 
 
-def _round_tensor(graph: ir.Graph, tensor: ir.Value, scale: float, zero: np.ndarray | None) -> None:
-    """All its readers get the rounded tensor, so that no floating-point copy of it is needed."""
-    uses, name = tensor.uses(), tensor.name
-    constants = [add_constant(graph, f"{name}.scale", np.array(scale, np.float32))]
-    constants += [] if zero is None else [add_constant(graph, f"{name}.zero", zero)]
-    dtype = ir.DataType.UINT8 if zero is None else ir.DataType.from_numpy(zero.dtype)
-    steps = add_node(graph, "QuantizeLinear", [tensor, *constants], f"{name}.steps", dtype)
-    redirect(uses, add_node(graph, "DequantizeLinear", [steps, *constants], f"{name}.rounded", _FLOAT))
+def _tensors_named(model: ir.Model, names: Collection[str]) -> list[ir.Value]:
+    return [tensor for tensor in float_tensors(model) if tensor.name in names]
+
+
+def _quantise_activation(graph: ir.Graph, tensor: ir.Value, scale: float, zero_point: np.ndarray | None) -> None:
+    """Insert a Q/DQ pair after `tensor`. All its consumers read the result, so no floating-point copy has to stay."""
+    uses = tensor.uses()
+    constants = [add_constant(graph, f"{tensor.name}.scale", np.array(scale, np.float32))]
+    dtype = ir.DataType.UINT8
+    if zero_point is not None:
+        constants.append(add_constant(graph, f"{tensor.name}.zero", zero_point))
+        dtype = ir.DataType.from_numpy(zero_point.dtype)
+    quantised = add_node(graph, "QuantizeLinear", [tensor, *constants], f"{tensor.name}.steps", dtype)
+    redirect(uses, add_node(graph, "DequantizeLinear", [quantised, *constants], f"{tensor.name}.rounded", _FLOAT))
 
 
 class _Layer:
-    """A convolution or the product of a linear layer, whose weight is to be rounded."""
+    """A Conv or MatMul node whose weight is to be quantised. `peaks` is each output channel's largest |weight|."""
 
     def __init__(self, graph: ir.Graph, node: ir.Node, input_means: np.ndarray) -> None:
-        self._graph, self._node, self._input_means = graph, node, input_means
-        self.is_linear, self._weight = node.op_type == "MatMul", values_of(node.inputs[1])
-        self._output_axis = int(self.is_linear)
-        self.peaks = np.abs(self._by_output(self._weight)).max((1, 2))
+        self._graph = graph
+        self._node = node
+        self._input_means = input_means
+        self._weight = values_of(node.inputs[1])
+        self.is_linear = node.op_type == "MatMul"
+        self.peaks = np.abs(self._by_output_channel(self._weight)).max((1, 2))
 
-    def round_by_channel(self, scales: np.ndarray, zero_points: bool = False) -> None:
-        steps, shift = self._rounded(scales := scales.astype(np.float32))
-        zeros = {"zero": np.zeros(len(scales), np.int8)} if zero_points else {}
-        self._read_weight_from({"steps": steps, "scale": scales, **zeros}, axis=self._output_axis)
-        if not self.is_linear:
-            bias = self._constant("bias", self._own_bias() + shift)
+    def quantise_per_channel(self, scales: np.ndarray, with_zero_points: bool = False) -> None:
+        scales = scales.astype(np.float32)
+        integers, bias_correction = self._quantise_weight(scales)
+        constants = {"steps": integers, "scale": scales}
+        if with_zero_points:
+            constants["zero"] = np.zeros(len(scales), np.int8)
+        self._replace_weight(constants, axis=1 if self.is_linear else 0)
+        if self.is_linear:
+            for add, index in self._node.outputs[0].uses():  # A linear layer's bias, if any, is in a separate Add.
+                bias = add.inputs[1 - index] if add.op_type == "Add" else None
+                if bias is not None and bias.is_initializer():
+                    add.replace_input_with(1 - index, self._add_constant("bias", values_of(bias) + bias_correction))
+        else:
+            bias = self._add_constant("bias", self._conv_bias() + bias_correction)
             self._node.resize_inputs(3)
             self._node.replace_input_with(2, bias)
-            return
-        for add, index in self._node.outputs[0].uses():  # A linear layer's bias, if any, is added after its product.
-            if add.op_type == "Add" and (other := add.inputs[1 - index]) and other.is_initializer():
-                add.replace_input_with(1 - index, self._constant("bias", values_of(other) + shift))
 
-    def round_then_rescale(self, scales: np.ndarray) -> None:
-        """One scale for a whole convolution, and a BatchNormalization after it that gives each channel its own.
+    def quantise_per_tensor_and_rescale(self, scales: np.ndarray) -> None:
+        """Give a convolution's weight a single scale, and apply the per-channel `scales` in a BatchNormalization.
 
-        The result is the same. But with a scale for each channel, TensorRT-RTX would write the sums out in FP32.
+        The result equals per-channel quantisation, for which TensorRT-RTX would write the sums in FP32 and not FP16.
         """
-        common = _half_exact(np.median(scales))
-        gains = _half_exact(np.maximum(scales / common, _LEAST_GAIN))
-        steps, shift = self._rounded(gains * common)
-        self._read_weight_from({"steps": steps, "scale": common, "zero": _SIGNED_ZERO})
-        parts = {"gain": gains, "bias": self._own_bias() + shift, "mean": 0 * gains, "variance": np.ones_like(gains)}
-        self._node.resize_inputs(2)
-        result = self._node.outputs[0]
-        uses, inputs = result.uses(), [result, *(self._constant(*part) for part in parts.items())]
+        shared_scale = _round_up_to_fp16(np.median(scales))
+        gains = _round_up_to_fp16(np.maximum(scales / shared_scale, _FP16_MIN_NORMAL))
+        integers, bias_correction = self._quantise_weight(gains * shared_scale)
+        self._replace_weight({"steps": integers, "scale": shared_scale, "zero": _SYMMETRIC_ZERO_POINT})
+        parameters = {
+            "gain": gains,
+            "bias": self._conv_bias() + bias_correction,
+            "mean": np.zeros_like(gains),
+            "variance": np.ones_like(gains),
+        }
+        self._node.resize_inputs(2)  # The bias has moved into the BatchNormalization.
+        output = self._node.outputs[0]
+        uses = output.uses()
+        inputs = [output, *(self._add_constant(name, values) for name, values in parameters.items())]
         name = f"{self._node.name}.rescaled"
         redirect(uses, add_node(self._graph, "BatchNormalization", inputs, name, _FLOAT, epsilon=0.0))
 
-    def _by_output(self, weight: np.ndarray) -> np.ndarray:
-        """(outputs, inputs of its group, taps)."""
+    def _by_output_channel(self, weight: np.ndarray) -> np.ndarray:
+        """Reshape a weight to (output channels, input channels per group, kernel positions)."""
         return weight.T[..., None] if self.is_linear else weight.reshape(*weight.shape[:2], -1)
 
-    def _rounded(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weight in steps, and what each output loses by that on average. That shift is most of the harm."""
-        step = scales if self.is_linear else scales.reshape(-1, 1, 1, 1)
-        steps = (self._weight / step).round()
-        lost = self._by_output(self._weight - steps * step).sum(2)
-        by_group = self._input_means.reshape(-1, lost.shape[1])
-        shift = (lost * by_group.repeat(len(lost) // len(by_group), 0)).sum(1)
-        return steps.astype(np.int8), shift.astype(np.float32)
+    def _quantise_weight(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the integer weight, and the bias correction that cancels each output channel's mean rounding error.
 
-    def _own_bias(self) -> np.ndarray | int:
+        That mean error is most of the accuracy that quantising the weights would otherwise cost.
+        """
+        scales = scales if self.is_linear else scales.reshape(-1, 1, 1, 1)
+        integers = (self._weight / scales).round()
+        errors = self._by_output_channel(self._weight - integers * scales).sum(2)
+        means_by_group = self._input_means.reshape(-1, errors.shape[1])
+        outputs_per_group = len(errors) // len(means_by_group)
+        correction = (errors * means_by_group.repeat(outputs_per_group, 0)).sum(1)
+        return integers.astype(np.int8), correction.astype(np.float32)
+
+    def _conv_bias(self) -> np.ndarray | int:
         return values_of(self._node.inputs[2]) if len(self._node.inputs) > 2 else 0
 
-    def _constant(self, part: str, values: np.ndarray) -> ir.Value:
-        return add_constant(self._graph, f"{self._node.name}.int8.{part}", np.asarray(values))
+    def _add_constant(self, name: str, values: np.ndarray) -> ir.Value:
+        return add_constant(self._graph, f"{self._node.name}.int8.{name}", np.asarray(values))
 
-    def _read_weight_from(self, parts: Mapping[str, np.ndarray], **attributes: int) -> None:
-        inputs, name = [self._constant(*part) for part in parts.items()], f"{self._node.name}.int8"
-        weight = add_node(self._graph, "DequantizeLinear", inputs, name, _FLOAT, **attributes)
+    def _replace_weight(self, constants: Mapping[str, np.ndarray], **attributes: int) -> None:
+        """Make the layer read its weight from a new DequantizeLinear node, whose inputs are `constants`."""
+        inputs = [self._add_constant(name, values) for name, values in constants.items()]
+        weight = add_node(self._graph, "DequantizeLinear", inputs, f"{self._node.name}.int8", _FLOAT, **attributes)
         self._node.replace_input_with(1, weight)
-        # Right before its layer, so that a run as written never holds all the weights in floating point.
-        self._graph.insert_before(self._node, [maker for maker in [weight.producer()] if maker])
+        # Move it directly before the layer, so that an unoptimised run never has all the FP32 weights in memory.
+        dequantise = weight.producer()
+        assert dequantise is not None
+        self._graph.insert_before(self._node, dequantise)
 
 
-def _half_exact(scales: np.ndarray) -> np.ndarray:
-    """Rounded up to values that FP16 holds exactly."""
-    scales = np.maximum(scales, _LEAST_SCALE)
-    unit = np.maximum(2.0 ** (np.floor(np.log2(scales)) - 10), 2.0**-24)
-    return (np.ceil(scales / unit) * unit).astype(np.float32)
+def _round_up_to_fp16(scales: np.ndarray) -> np.ndarray:
+    """Round up to values that FP16 represents exactly, so that converting the graph to FP16 does not change them."""
+    scales = np.maximum(scales, _MIN_SCALE)
+    spacing = np.maximum(2.0 ** (np.floor(np.log2(scales)) - _FP16_MANTISSA_BITS), _FP16_MIN_SUBNORMAL)
+    return (np.ceil(scales / spacing) * spacing).astype(np.float32)

@@ -84,19 +84,19 @@ def unlabelled(data_set):
     return [video / "Imgs" for video in sorted(data_set.iterdir())]
 
 
-def spoil(monkeypatch, chosen):
+def shrink_ranges(monkeypatch, chosen):
     """Make the ranges of the `chosen` tensors a hundred times too small."""
-    honest = ranges.Statistics.ranges
+    original = ranges.Statistics.ranges
 
-    def spoiled(self, method):
-        found = honest(self, method)
+    def shrunk(self, method):
+        found = original(self, method)
         return found | {name: (found[name][0] / 100, found[name][1] / 100) for name in chosen(list(found))}
 
-    monkeypatch.setattr(ranges.Statistics, "ranges", spoiled)
+    monkeypatch.setattr(ranges.Statistics, "ranges", shrunk)
 
 
 def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypatch):
-    spoil(monkeypatch, lambda names: names[:1])
+    shrink_ranges(monkeypatch, lambda names: names[:1])
     options = Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx", tolerance=0.2)
     for file in export_model(options).files:
         assert file.details["kept_in_float"][0] == "encoder.resnet.conv1"  # The most harmful comes first.
@@ -104,7 +104,7 @@ def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypa
 
 
 def test_the_gate_refuses_what_it_cannot_repair(small_ckpt, unlabelled, tmp_path, monkeypatch):
-    spoil(monkeypatch, lambda names: names)
+    shrink_ranges(monkeypatch, lambda names: names)
     with pytest.raises(AccuracyError, match=r"misses the accuracy gate by 0\.\d+"):
         export_model(Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx"))
     assert not list(tmp_path.iterdir())
@@ -149,12 +149,12 @@ def test_int8_with_sharing_gates_both_maps_of_both_graphs(shared, data_set, smal
 @pytest.mark.parametrize(
     "options", [{"int8": True}, {"share_deep": 2}, {"share_deep": 2, "fp16": True}], ids=["int8", "shared", "fp16"]
 )
-def test_an_export_with_a_spoilt_motion_map_is_not_written(
+def test_an_export_with_a_corrupted_motion_map_is_not_written(
     shared, small_ckpt, unlabelled, tmp_path, monkeypatch, options
 ):
     """Only the gate's reference is inverted, so that no earlier check can be what notices."""
     monkeypatch.setattr("export.checks.Checks.hold_fp32", lambda *_: None)
-    monkeypatch.setattr("mamnet.base.Anatomy.groups", lambda _, layers: [layers])  # Which shortens the repair.
+    monkeypatch.setattr("mamnet.base.Anatomy.groups", lambda _, layers: [layers])  # This shortens the repair.
 
     def inverted_gate(*arguments):
         gate = Gate(*arguments)
@@ -191,8 +191,9 @@ def test_disagreement_is_relative_to_the_object():
 def test_ranges_are_cached_by_weights_and_pixels(exported, monkeypatch):
     path = exported(size=32) / "model.onnx"
     model, spec, observe, runs = ir.load(path), Engine(path).spec, ranges.observe, []
-    monkeypatch.setattr(ranges, "observe", lambda *arguments: runs.append(observe(*arguments)))
-    names = [(stem := next(node for node in model.graph if node.op_type == "Conv")).inputs[0].name]
+    monkeypatch.setattr(ranges, "observe", lambda *arguments: runs.append(arguments) or observe(*arguments))
+    stem = next(node for node in model.graph if node.op_type == "Conv")
+    names = [stem.inputs[0].name]
 
     def measure(seed):
         return ranges.measure(model, spec, [noise(4, 32, 32, seed=seed)], names, names).ranges("minmax")[names[0]]

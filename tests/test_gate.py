@@ -1,4 +1,4 @@
-"""What the gate rejects, and INT8's correction of biases."""
+"""What the accuracy gate rejects, and the bias correction of INT8 layers."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -13,8 +13,7 @@ from torch import nn
 
 from calibration import footage
 from calibration.gate import Gate
-from calibration.layout import Layout
-from calibration.qdq import Quantiser
+from calibration.qdq import Layout, Quantiser
 from calibration.ranges import measure
 from calibration.repair import Sensitivity, repair
 from calibration.reporter import SILENT
@@ -42,7 +41,7 @@ def samples(request, labelled):
     return labelled if request.param == "labelled" else [replace(sample, labels=[None] * 4) for sample in labelled]
 
 
-def spoilt(exact, **changes):
+def corrupted(exact, **changes):
     """An engine with each of `changes` applied to the output of its name."""
 
     def run(inputs):
@@ -53,7 +52,7 @@ def spoilt(exact, **changes):
     return Engine(CpuRunner(exact.spec, "", run))
 
 
-SPOILERS = {
+CORRUPTIONS = {
     "inverted": lambda maps: 1 - maps,
     "empty": np.zeros_like,
     "faint": lambda maps: maps / 2,
@@ -63,24 +62,24 @@ SPOILERS = {
 
 
 @pytest.mark.parametrize("output", ["saliency", "motion"])
-@pytest.mark.parametrize("spoil", SPOILERS.values(), ids=SPOILERS)
-def test_the_gate_rejects_either_spoilt_map(exact, samples, output, spoil):
-    assert not Gate(samples, exact, None).judge(spoilt(exact, **{output: spoil})).passed
+@pytest.mark.parametrize("corrupt", CORRUPTIONS.values(), ids=CORRUPTIONS)
+def test_the_gate_rejects_either_corrupted_map(exact, samples, output, corrupt):
+    assert not Gate(samples, exact, None).judge(corrupted(exact, **{output: corrupt})).passed
 
 
 def test_rounding_passes_and_a_tolerance_of_1_accepts_anything(exact, samples):
     def rounded(maps):
         return (maps * 63).round() / 63
 
-    assert Gate(samples, exact, None).judge(spoilt(exact, saliency=rounded, motion=rounded)).passed
-    inverted = SPOILERS["inverted"]
-    assert Gate(samples, exact, 1).judge(spoilt(exact, saliency=inverted, motion=inverted)).passed
-    assert not Gate(samples, exact, 0.3).judge(spoilt(exact, motion=inverted)).passed
+    assert Gate(samples, exact, None).judge(corrupted(exact, saliency=rounded, motion=rounded)).passed
+    inverted = CORRUPTIONS["inverted"]
+    assert Gate(samples, exact, 1).judge(corrupted(exact, saliency=inverted, motion=inverted)).passed
+    assert not Gate(samples, exact, 0.3).judge(corrupted(exact, motion=inverted)).passed
 
 
 def test_labels_reject_a_small_loss_that_no_other_limit_would(exact, labelled):
-    verdict = Gate(labelled, exact, None).judge(spoilt(exact, saliency=lambda maps: np.roll(maps, 1, -1)))
-    assert [figure.name for figure in verdict.figures if figure.excess > 0] == ["S-measure lost against FP32"]
+    verdict = Gate(labelled, exact, None).judge(corrupted(exact, saliency=lambda maps: np.roll(maps, 1, -1)))
+    assert [metric.name for metric in verdict.metrics if metric.excess > 0] == ["S-measure lost against FP32"]
     assert not verdict.passed
 
 
@@ -88,11 +87,11 @@ def test_the_repair_finds_the_layer_that_harms_only_motion(exact, samples):
     gate, groups = Gate(samples, exact, None), [[name] for name in "abcdefghijkl"]
 
     def engine_keeping(kept):
-        return spoilt(exact) if "k" in kept else spoilt(exact, motion=SPOILERS["empty"])
+        return corrupted(exact) if "k" in kept else corrupted(exact, motion=CORRUPTIONS["empty"])
 
     trials = []
     sensitivity = Sensitivity(groups, lambda kept: trials.append(kept) or engine_keeping(kept), exact, gate.clips)
-    for layers in ("abcdefghijkl", "ijkl"):  # As for the graph for CPUs, and then the one for TensorRT.
+    for layers in ("abcdefghijkl", "ijkl"):  # These stand for the CPU graph, and then the TensorRT graph.
         result = repair(list(layers), engine_keeping, gate, sensitivity, SILENT)
         assert (result.kept, result.verdict.passed) == (["k"], True)
     assert len(trials) == len(groups)
@@ -102,7 +101,7 @@ def test_the_repair_tries_as_many_groups_as_it_may_keep(exact, labelled):
     gate, layers = Gate(labelled, exact, None), list("abcdefghijklmnop")
 
     def engine_keeping(kept):
-        return spoilt(exact) if len(kept) >= 12 else spoilt(exact, saliency=SPOILERS["empty"])
+        return corrupted(exact) if len(kept) >= 12 else corrupted(exact, saliency=CORRUPTIONS["empty"])
 
     sensitivity = Sensitivity([[name] for name in layers], engine_keeping, exact, gate.clips)
     assert len(repair(layers, engine_keeping, gate, sensitivity, SILENT).kept) == 12
@@ -112,14 +111,14 @@ def test_the_repair_tries_as_many_groups_as_it_may_keep(exact, labelled):
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("harmed", [None, "saliency", "motion"])
 def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, monkeypatch, precision, harmed):
-    # With this drift the probe clip lets an INT8 engine through, which leaves it to the gate.
+    # With this much drift allowed, an INT8 engine passes the probe clip, so only the gate can reject it.
     spec = replace(read_spec(toy), precision=precision, drift=1.0)
     clips = samples[0].pixels[None]
     unrounded, gate = parity.maps_of(exact, clips), Gate(samples, exact, None)
     checks = SimpleNamespace(clips=clips, unrounded=unrounded, gate=gate, footage_clips=[])
-    changes = {harmed: SPOILERS["faint"]} if harmed else {}
+    changes = {harmed: CORRUPTIONS["faint"]} if harmed else {}
     monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(bfloat16, "cpu_engine", lambda model, spec: spoilt(exact, **changes))
+    monkeypatch.setattr(bfloat16, "cpu_engine", lambda model, spec: corrupted(exact, **changes))
     assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16 == (harmed is None)
 
 
@@ -127,7 +126,9 @@ def test_bfloat16_is_not_allowed_if_it_harms_only_the_footage(toy, exact, labell
     black, spec = np.zeros((1, 4, 64, 64, 3), np.uint8), replace(read_spec(toy), precision="fp16")
     checks = SimpleNamespace(clips=black, unrounded=parity.maps_of(exact, black), footage_clips=[])
     monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(bfloat16, "cpu_engine", lambda *_: spoilt(exact, saliency=lambda maps: np.minimum(maps, 0.6)))
+    monkeypatch.setattr(
+        bfloat16, "cpu_engine", lambda *_: corrupted(exact, saliency=lambda maps: np.minimum(maps, 0.6))
+    )
     assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
     checks.footage_clips = [labelled[0].pixels]
     assert not bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
@@ -177,7 +178,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("quantise", [Quantiser.for_cpu, Quantiser.for_tensorrt])
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
-def test_the_bias_takes_back_the_shift_that_rounding_the_weights_causes(make, quantise):
+def test_bias_correction_cancels_the_mean_error_of_quantised_weights(make, quantise):
     torch.manual_seed(0)
     layer = make()
     model, clip = one_layer(layer), np.full((4, 32, 32, 3), 200, np.uint8)
