@@ -1,4 +1,4 @@
-"""Two Ray workers with one core each, beside one. The time includes starting the workers, but not Ray.
+"""Compare the throughput of one and two Ray workers with one core each. Starting the workers is timed, but not Ray.
 
 Usage: python -m tools.ray_speed model.onnx VIDEO    (it processes 16 copies of the video)
 """
