@@ -78,7 +78,7 @@ def _run(
     if prints_boxes and json == STANDARD_STREAM:
         raise UsageError("Boxes and the summary cannot share standard output. Give --json FILE.json.")
     if workers_per_gpu and not ray:
-        raise UsageError("--workers-per-gpu is for --ray. Add --ray local, or leave it out.")
+        raise UsageError("--workers-per-gpu needs Ray. Add --ray local, or leave it out.")
     if not is_batch:
         _require_one_input(inputs, output, ray)
         settings = settings_for(output, settings)
@@ -94,7 +94,7 @@ def _run(
                 summary.add(outcome)
         else:
             with Engine(engine, device, threads, library=library) as opened:
-                summary.add_only(location_of(inputs[0]), output, opened, settings, overwrite, progress)
+                summary.run_single(location_of(inputs[0]), output, opened, settings, overwrite, progress)
     if is_batch:
         summary.say_totals()
     if summary.problems:

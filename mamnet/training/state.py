@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from runtime.errors import InputError
+from runtime.migrations import migrate_training_state
 
 from ..tensor_files import read_tensors, write_tensors
 from .recipe import Settings
@@ -56,8 +57,7 @@ def load_state(settings: Settings) -> TrainingState | None:
         raise InputError(
             f"{path} is not a training state of format {FORMAT} or earlier. Upgrade, or choose another --out."
         )
-    if content["format"] == 1:
-        _migrate_format_1(content)
+    content = migrate_training_state(content)
     for name, value in _fixed_settings(settings).items():
         stored = content["settings"].get(name)
         if stored != value:
@@ -67,14 +67,6 @@ def load_state(settings: Settings) -> TrainingState | None:
                 "Repeat its options to resume it, or choose another --out."
             )
     return msgspec.convert(content, TrainingState)
-
-
-def _migrate_format_1(content: dict[str, Any]) -> None:
-    """Update a state that release 0.1.0 wrote, in place."""
-    # These options did not exist yet, so they count as not given.
-    content["settings"] |= dict.fromkeys(["network", "teacher", "teacher_backbone_file", "shallow_file"], "None")
-    # That release rounded the amount of held-out data down even when fine-tuning, and the run must keep its split.
-    content["position"]["rounds_holdout_down"] = True
 
 
 def _fixed_settings(settings: Settings) -> dict[str, str]:
