@@ -10,13 +10,12 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 from runtime.backends.onnxruntime import cpu_session
-from runtime.backends.openvino import library, winograd
-from runtime.backends.openvino.int8_linear import linear_as_convolutions
+from runtime.backends.openvino import library, rewrites
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
 
 CHANNELS = 4
-# Each keeps the input's size unless it has strides, so that no look at the shapes alone can tell it from a plain one.
-ODDITIES = {
+# Each keeps the input's size unless it has strides, so that the shapes alone cannot tell it from a plain one.
+UNSUPPORTED = {
     "dilated": {"dilations": [2, 2], "pads": [2, 2, 2, 2]},
     "dilated in one axis": {"dilations": [1, 3], "pads": [1, 3, 1, 3]},
     "depthwise": {"group": CHANNELS},
@@ -32,10 +31,12 @@ ODDITIES = {
 PLAIN = {"plain": {}, "no bias": {"bias": False}, "read twice": {"second_reader": True}}
 
 
-def onnx_convolution(seed, oddity):
+def onnx_convolution(seed, overrides):
     rng = np.random.default_rng(seed)
     spelt_out = {"group": 1, "dilations": [1, 1], "strides": [1, 1], "kernel_shape": [3, 3], "auto_pad": "NOTSET"}
-    attributes = {name: value for name, value in spelt_out.items() if rng.random() < 0.5} | {"pads": [1] * 4} | oddity
+    attributes = (
+        {name: value for name, value in spelt_out.items() if rng.random() < 0.5} | {"pads": [1] * 4} | overrides
+    )
     size, has_bias = attributes.pop("size", rng.integers(1, 13, 2).tolist()), attributes.pop("bias", True)
     second_reader = attributes.pop("second_reader", False)
     outputs, batch = CHANNELS * int(rng.integers(1, 3)), int(rng.integers(1, 4))
@@ -58,14 +59,15 @@ def onnx_convolution(seed, oddity):
 
 
 @pytest.mark.skipif(not library.installed(), reason="needs OpenVINO")
-@pytest.mark.parametrize("kind", PLAIN | ODDITIES)
+@pytest.mark.parametrize("kind", PLAIN | UNSUPPORTED)
 def test_winograd_rewrites_plain_convolutions_and_changes_no_result(monkeypatch, kind):
-    monkeypatch.setattr(winograd, "LEAST_CHANNELS", 1)
-    monkeypatch.setattr(winograd, "LEAST_PIXELS", 1)
+    monkeypatch.setattr(rewrites, "MIN_CHANNELS", 1)
+    monkeypatch.setattr(rewrites, "MIN_PIXELS", 1)
     for seed in range(8 if kind in PLAIN else 2):
-        model, x = onnx_convolution(seed, (PLAIN | ODDITIES)[kind] | ({} if kind in PLAIN else {"size": (12, 12)}))
+        model, x = onnx_convolution(seed, (PLAIN | UNSUPPORTED)[kind] | ({} if kind in PLAIN else {"size": (12, 12)}))
         (expected,) = cpu_session(model.SerializeToString(), 1).run(None, {"x": x})
-        winograd.use_winograd(graph := library.core().read_model(model.SerializeToString(), b""), 2 + seed // 2 % 2)
+        graph = library.core().read_model(model.SerializeToString(), b"")
+        rewrites.use_winograd(graph, tile=2 + seed // 2 % 2)
         result = library.core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
         np.testing.assert_allclose(result, expected, atol=1e-4)
         assert kind not in PLAIN or all(node.get_type_name() != "Convolution" for node in graph.get_ops())
@@ -88,18 +90,19 @@ def test_int8_linear_layers_become_convolutions_with_the_same_result(seed, axis,
     rng = np.random.default_rng(seed)
     x = rng.standard_normal([*rng.integers(1, 5, 1 + seed % 3), 8], np.float32)
     model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 20]>
-        linear (float{list(x.shape)} x) => (float{list(x.shape)} y) <float step = {{0.03}}, uint8 zero = {{120}}> {{
-            q = QuantizeLinear(x, step, zero)
-            a = DequantizeLinear(q, step, zero)
-            w = DequantizeLinear<axis = {axis}>(steps, scales)
+        linear (float{list(x.shape)} x) => (float{list(x.shape)} y) <float scale = {{0.03}}, uint8 zero = {{120}}> {{
+            q = QuantizeLinear(x, scale, zero)
+            a = DequantizeLinear(q, scale, zero)
+            w = DequantizeLinear<axis = {axis}>(integers, scales)
             p = MatMul(a, w)
             {after}
         }}""")
     scales, bias = rng.random((2, 8), np.float32) / [[50], [1]]
-    stored = {"steps": rng.integers(-63, 64, (8, 8), np.int8), "scales": np.float32(scales), "b": np.float32(bias)}
+    stored = {"integers": rng.integers(-63, 64, (8, 8), np.int8), "scales": np.float32(scales), "b": np.float32(bias)}
     model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in stored.items())
     (expected,) = cpu_session(model.SerializeToString(), 1, as_written=True).run(None, {"x": x})
-    linear_as_convolutions(graph := library.core().read_model(model.SerializeToString(), b""))
+    graph = library.core().read_model(model.SerializeToString(), b"")
+    rewrites.linear_as_convolutions(graph)
     assert any(node.get_type_name() == "Convolution" for node in graph.get_ops()) == (axis == 1)
     if axis == 0:  # Exports have no such layer, and OpenVINO itself gets some of them wrong.
         return
@@ -154,7 +157,7 @@ def test_fusion_takes_what_cudnn_can_do_and_changes_no_result(seed, dense):
     module = torch.export.export(blocks, (x, skips), dynamic_shapes=(free, [free] * len(skips))).module()
     fuse_convolutions(module)
     torch.testing.assert_close(module(x, skips), blocks(x, skips))
-    # The CPU would broadcast where cuDNN does not, so equal results alone do not show that those were left.
+    # The CPU would broadcast where cuDNN does not, so equal results alone do not show that those were left unfused.
     (results,) = module.graph.output_node().args
     fused = {name for name, node in zip(JOINS, results, strict=True) if node.target is conv_relu}
     assert fused == (FUSED if dense else set())

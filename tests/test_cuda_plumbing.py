@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime import AccuracyError, BackendError, InputError
-from runtime.cuda import array, recycler
+from runtime.cuda import array, memory
 from runtime.cuda.array import DeviceArray
 from runtime.cuda.driver import Device, call
 from runtime.cuda.graphs import record_or_enqueue
@@ -85,7 +85,7 @@ def test_a_steady_series_of_gpu_calls_allocates_nothing(fake, spec):
     with on_fake(fake, spec) as engine:
         for _ in range(2):
             before = fake.allocations
-            for _ in range(recycler.RECLAIM_BLOCKS + 2):
+            for _ in range(memory.RECLAIM_BLOCKS + 2):
                 engine(clip)
         assert fake.allocations == before
 
@@ -115,12 +115,12 @@ def test_a_dropped_result_is_not_reused_while_the_callers_kernel_has_yet_to_read
 
 
 def test_spare_memory_of_other_sizes_is_given_up(fake, monkeypatch):
-    monkeypatch.setattr(recycler, "MOST_SPARE_BYTES", 1000)
-    memory = recycler.Recycler(Device(0))
+    monkeypatch.setattr(memory, "MAX_SPARE_BYTES", 1000)
+    allocator = memory.Recycler(Device(0))
     for size in range(100, 200):
-        memory.take(size, for_caller=size % 2 == 0)
-        assert len(fake.live) <= recycler.RECLAIM_BLOCKS + 11
-    memory.close()
+        allocator.take(size, for_caller=size % 2 == 0)
+        assert len(fake.live) <= memory.RECLAIM_BLOCKS + 11
+    allocator.close()
 
 
 def test_graphs_are_recorded_at_opening_and_never_later(fake):
@@ -135,7 +135,7 @@ def test_graphs_are_recorded_at_opening_and_never_later(fake):
 
 
 def test_engines_open_while_others_run_and_only_one_records_at_a_time(fake, monkeypatch):
-    monkeypatch.setattr(recycler, "RECLAIM_BLOCKS", 1)  # Every call waits for the whole device.
+    monkeypatch.setattr(memory, "RECLAIM_BLOCKS", 1)  # Every call waits for the whole device.
     clip = noise(4, 32, 32)
 
     def work(_):

@@ -6,6 +6,7 @@ The driver is the fake one, and ONNX Runtime's CUDA provider is a stand-in.
 import configparser
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import av
@@ -19,8 +20,7 @@ from packaging.requirements import Requirement
 from runtime import BackendError, Engine
 from runtime.backends.onnxruntime.program import BATCH_AXIS
 from runtime.backends.onnxruntime.sessions import CUDA, new_session, session_options
-from runtime.backends.pytorch import program as torch_program
-from runtime.backends.pytorch.gpu_support import require_torch_cuda
+from runtime.backends.pytorch.gpu_support import explained, full_precision_settings, require_torch_cuda
 from runtime.spec import Spec
 from runtime.video.reading.source import Source
 from runtime.video.writing.codecs import NVENC, choose_codec
@@ -81,14 +81,14 @@ def cuda_provider(fake, monkeypatch):
 
 
 @pytest.fixture
-def described(tmp_path):
+def onnx_path(tmp_path):
     (tmp_path / "model.onnx").write_text(SPEC.dumps())
     return tmp_path / "model.onnx"
 
 
-def test_onnx_runtime_has_a_session_for_each_graph_and_runs_on_one_thread(cuda_provider, described):
+def test_onnx_runtime_has_a_session_for_each_graph_and_runs_on_one_thread(cuda_provider, onnx_path):
     clips = noise(4, 4, 32, 32)
-    with Engine(described) as engine, ThreadPoolExecutor(4) as threads:
+    with Engine(onnx_path) as engine, ThreadPoolExecutor(4) as threads:
         for batch, maps in enumerate(threads.map(lambda batch: engine(clips[:batch]), range(1, 5)), 1):
             np.testing.assert_array_equal(maps, on_cpu(SPEC)(clips[:batch]))
     made = [(s.settings["enable_cuda_graph"], s.settings["prefer_nhwc"], s.batches) for s in cuda_provider.sessions]
@@ -96,9 +96,9 @@ def test_onnx_runtime_has_a_session_for_each_graph_and_runs_on_one_thread(cuda_p
     assert len(set.union(*(session.threads for session in cuda_provider.sessions))) == 1
 
 
-def test_onnx_runtime_runs_without_a_graph_that_it_cannot_record(cuda_provider, described, caplog):
+def test_onnx_runtime_runs_without_a_graph_that_it_cannot_record(cuda_provider, onnx_path, caplog):
     cuda_provider.failure = lambda session: "CUDA failure 901" if session.settings["enable_cuda_graph"] == "1" else None
-    with Engine(described, "cuda") as engine:
+    with Engine(onnx_path, "cuda") as engine:
         np.testing.assert_array_equal(engine(noise(5, 4, 32, 32)), on_cpu(SPEC)(noise(5, 4, 32, 32)))
     assert "No CUDA graph could be recorded" in caplog.text
 
@@ -116,14 +116,14 @@ def test_a_graphs_batch_size_fixes_every_shape_of_an_export(exported, tmp_path):
 def test_onnx_runtimes_thread_outlives_the_main_one():
     code = """
 import threading
-from runtime.backends.onnxruntime.run_thread import RunThread
+from runtime.backends.onnxruntime.program import RunThread
 thread = RunThread()
 threading.Thread(target=lambda: (threading.main_thread().join(), thread.call(lambda: print("ran")))).start()"""
     assert python(code).stdout == "ran\n"
 
 
-def test_a_failure_in_a_later_run_is_our_error_and_the_engine_goes_on(cuda_provider, described):
-    with Engine(described) as engine:
+def test_a_failure_in_a_later_run_is_our_error_and_the_engine_goes_on(cuda_provider, onnx_path):
+    with Engine(onnx_path) as engine:
         cuda_provider.failure = lambda session: "CUDA failure 2: out of memory"
         with pytest.raises(BackendError, match=r"cannot run the engine \(CUDA failure 2.*smaller --max-batch"):
             engine(noise(4, 32, 32))
@@ -175,21 +175,60 @@ def test_a_torch_that_cannot_use_the_gpu_is_explained(fake, monkeypatch, built_f
 
 
 def test_torch_names_a_broken_cudnn():
-    with pytest.raises(BackendError, match="cuDNN is missing, broken"), torch_program.explained():
+    with pytest.raises(BackendError, match="cuDNN is missing, broken"), explained():
         raise RuntimeError("cuDNN version incompatibility: PyTorch was compiled against (9, 24, 0)")
 
 
-@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
-def test_torchs_settings_are_exact_for_us_and_then_the_applications_again(request):
-    def settings():
-        return torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+@pytest.fixture
+def torch_settings():
+    """A function that reads PyTorch's settings, with None for one that raises an error. They are reset afterwards."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    readers = {
+        "enabled": lambda: cudnn.enabled,
+        "benchmark": lambda: cudnn.benchmark,
+        "conv": lambda: cudnn.conv.fp32_precision,
+        "rnn": lambda: cudnn.rnn.fp32_precision,
+        "matmul": lambda: matmul.fp32_precision,
+        "old conv": lambda: cudnn.allow_tf32,
+        "old matmul": lambda: matmul.allow_tf32,
+        "old precision": torch.get_float32_matmul_precision,
+    }
 
-    torch.backends.cuda.matmul.allow_tf32 = True
-    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
-    before = settings()
-    with torch_program.exact_and_tuned():
-        assert settings() == (True, False, False)
-    assert settings() == before
+    def read(reader):
+        with suppress(RuntimeError):
+            return reader()
+
+    yield lambda: {name: read(reader) for name, reader in readers.items()}
+    torch.backends.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = cudnn.enabled = True
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize(
+    "application",
+    [
+        "pass",
+        "backends.cuda.matmul.allow_tf32 = True",
+        "backends.cudnn.allow_tf32 = backends.cudnn.enabled = False",
+        "torch.set_float32_matmul_precision('medium')",
+        "backends.cudnn.conv.fp32_precision = 'ieee'",
+        "backends.cudnn.rnn.fp32_precision = 'ieee'",
+        "backends.cudnn.conv.fp32_precision = backends.cuda.matmul.fp32_precision = 'tf32'",
+        "backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_tf32_is_off_for_us_and_then_the_applications_settings_return(torch_settings, application):
+    exec(application, {"torch": torch, "backends": torch.backends})
+    before = torch_settings()
+    with full_precision_settings():
+        during = torch_settings()
+    assert torch_settings() == before
+    assert (during["enabled"], during["benchmark"]) == (True, True)
+    assert "tf32" not in (during["conv"], during["matmul"])
+    # torch.compile reads the older switches, so each that was readable must still be.
+    for name, off in {"old conv": False, "old matmul": False, "old precision": "highest"}.items():
+        assert during[name] == off or during[name] is before[name] is None
 
 
 def test_a_video_is_read_and_written_in_software_where_the_gpus_codecs_cannot_be_made(tmp_path):

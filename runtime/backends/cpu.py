@@ -1,7 +1,10 @@
 """The back end for any library that computes on the CPU."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -10,17 +13,34 @@ from ..spec import Spec
 
 Run = Callable[[dict[str, np.ndarray]], Mapping[str, np.ndarray]]
 
+# Inside a container, this folder is the container's own control group.
+CGROUP = Path("/sys/fs/cgroup")
+# The files that give a CPU quota and its period, in cgroup v2 and in cgroup v1.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process can keep busy, given its CPU affinity and its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # Without a limit, the quota is "max" in v2 and -1 in v1.
+            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
 
 
 class CpuRunner:
+    """A `Backend` around `run`, a function from named input arrays to named output arrays."""
+
     device = "cpu"
     depth = 1
 
     def __init__(self, spec: Spec, library: str, run: Run, works_after_fork: bool = False) -> None:
-        self.spec, self.library, self.run, self.works_after_fork = spec, library, run, works_after_fork
+        self.spec = spec
+        self.library = library
+        self.run = run
+        self.works_after_fork = works_after_fork
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
         results = self.run({name: np.ascontiguousarray(array) for name, array in inputs.items()})

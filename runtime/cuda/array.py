@@ -9,7 +9,9 @@ import numpy as np
 from ..errors import InputError, first_line, require
 from .driver import Device
 
-_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
+# DLPack's codes for the type of device.
+_DLPACK_CUDA = 2
+_DLPACK_MANAGED = 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +93,7 @@ class StridedArray:
 
 
 def borrow(array: object, device: Device, stream: int) -> StridedArray:
-    """A view of another library's array. Work queued on `stream` from now on waits for whatever fills it."""
+    """View another library's array, and make later work on `stream` wait for the kernels that fill it."""
     try:
         view = _views().from_any_interface(array, stream)
         shape, dtype = tuple(view.shape), np.dtype(view.dtype)

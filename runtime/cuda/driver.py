@@ -1,4 +1,4 @@
-"""Checked driver calls, and a device's primary context."""
+"""Calls to the CUDA driver with error checking, and a device's primary context."""
 
 import functools
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import BackendError, first_line, require
 
-# For each major version of CUDA.
+# The oldest driver release and the oldest compute capability that each major version of CUDA supports.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _OLDEST_ARCHITECTURE = {13: 75}
 
@@ -65,7 +65,8 @@ class Device:
     """A GPU's primary context, which torch and CuPy use too. `with device:` makes it current in any thread."""
 
     def __init__(self, index: int) -> None:
-        if index >= (count := count_devices()):
+        count = count_devices()
+        if index >= count:
             raise BackendError(f"There is no cuda:{index}, as this machine shows {count} GPUs. Choose one from cuda:0.")
         self.index = index
         self._handle = call("cuDeviceGet", index)
@@ -74,7 +75,7 @@ class Device:
 
     def __enter__(self) -> "Device":
         call("cuCtxPushCurrent", self._context)
-        # By default a thread may not allocate or wait while ONNX Runtime or torch records a graph in another.
+        # In the default mode, this thread could not allocate or wait while another thread records a CUDA graph.
         _thread.capture_modes.append(call("cuThreadExchangeStreamCaptureMode", relaxed_capture()))
         return self
 
@@ -91,7 +92,7 @@ class Device:
         return int(10 * major + minor)
 
     def describe(self) -> str:
-        """Such as "NVIDIA GeForce RTX 4090 (sm89)"."""
+        """The GPU's name and architecture, such as "NVIDIA GeForce RTX 4090 (sm89)"."""
         name = call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         return f"{name} (sm{self.architecture})"
 

@@ -10,13 +10,13 @@ from .driver import call
 
 Launch = Callable[[], None]
 
-# Held to record a graph, and for whatever would break another thread's recording, such as a wait for the whole
-# device. There is one for all engines, since PyTorch allows a process one recording at a time.
+# Take this lock to record a graph, and for anything that would break another thread's recording, such as a wait for
+# the whole device. All engines share it, because PyTorch allows only one recording at a time in a process.
 RECORDING = threading.RLock()
 
 
 def record_or_enqueue(stream: int, record: Callable[[], Launch], enqueue: Launch) -> Launch:
-    """The replay that `record` returns. If recording on `stream` fails, `enqueue`, which does the same more slowly."""
+    """Call `record`, and return its replay function. If that fails, return `enqueue`, the slower equivalent."""
     with RECORDING:
         try:
             return record()

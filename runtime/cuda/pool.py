@@ -17,7 +17,7 @@ def byte_size(tensor: TensorSpec) -> int:
 
 
 class Pool(ExitStack):
-    """Use and close it with the device current. Addresses and streams are plain integers."""
+    """Owns CUDA resources. Use and close it inside `with device:`. Addresses and streams are plain integers."""
 
     def __init__(self, device: Device) -> None:
         super().__init__()
@@ -44,16 +44,16 @@ class Pool(ExitStack):
         return self._own(call("cuEventCreate", flags), "cuEventDestroy")
 
     def graph(self, stream: int, enqueue: Launch) -> Launch:
-        """A function that replays, with one launch, what `enqueue` puts on `stream`.
+        """Record what `enqueue` puts on `stream` as a CUDA graph, and return a function that replays it.
 
-        If that cannot be recorded, `enqueue` itself.
+        If the recording fails, return `enqueue` itself.
         """
         # Libraries set themselves up on their first run, which cannot be recorded.
         enqueue()
         call("cuStreamSynchronize", stream)
 
         def record() -> Launch:
-            # Relaxed, so that the garbage collector may free memory meanwhile.
+            # The relaxed mode lets the garbage collector free GPU memory during the recording.
             call("cuStreamBeginCapture", stream, relaxed_capture())
             enqueue()
             graph = self._own(call("cuStreamEndCapture", stream), "cuGraphDestroy")
@@ -63,7 +63,7 @@ class Pool(ExitStack):
         return record_or_enqueue(stream, record, enqueue)
 
 
-def hand_over(event: Any, source: int, target: int) -> None:
-    """Make what follows on the stream `target` wait for what is on `source` now."""
+def wait_for_stream(event: Any, source: int, target: int) -> None:
+    """Make later work on the stream `target` wait for the work that is now queued on the stream `source`."""
     call("cuEventRecord", event, source)
     call("cuStreamWaitEvent", target, event, 0)

@@ -22,13 +22,13 @@ from .memory import GpuMemory
 
 
 class GpuResizer:
-    """The GPU's `Resizer`. Each resize is complete when it returns, so a decoder may then reuse its frame."""
+    """The `Resizer` protocol on a GPU. A resize is complete when it returns, so a decoder may reuse its frame."""
 
     def __init__(self, memory: GpuMemory) -> None:
         self._memory = memory
 
     def to_network(self, given: object, size: int) -> tuple[DeviceArray, tuple[int, ...]]:
-        # Borrowed first, while PyTorch's current stream is still the caller's, which may be filling the frame.
+        # Borrow the frame while PyTorch's current stream is still the caller's, because that stream may be filling it.
         frame = self._memory.borrow(given, _stream(self._memory.gpu.index).cuda_stream)
         check_frame_layout(frame.dtype, frame.shape)
         pixels = self._memory.empty((size, size, 3), np.uint8)
@@ -40,7 +40,7 @@ class GpuResizer:
     def to_frame(self, result: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
         resized = self._memory.empty(shape, for_caller=True)
         with _working_on(self._memory.gpu):
-            # Interpolation can pass 1 by a rounding error.
+            # Interpolation can exceed 1 by a rounding error.
             torch.clamp(_bilinear(_as_tensor(result)[None], shape)[0], max=1, out=_as_tensor(resized))
         return resized
 
@@ -50,7 +50,7 @@ def _bilinear(planes: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _read(frame: StridedArray) -> Tensor:
-    """PyTorch has no negative strides, such as those of `bgr[..., ::-1]`, so it reads such axes from the far end."""
+    """Convert a frame to a tensor. PyTorch has no negative strides, as in `bgr[..., ::-1]`, so those are flipped."""
     backwards = [axis for axis, stride in enumerate(frame.strides) if stride < 0]
     start = frame.address + sum(frame.strides[axis] * (frame.shape[axis] - 1) for axis in backwards)
     tensor = _as_tensor(replace(frame, address=start, strides=tuple(map(abs, frame.strides))))
@@ -63,13 +63,13 @@ def _as_tensor(array: DeviceArray | StridedArray) -> Tensor:
 
 @functools.cache
 def _stream(index: int) -> torch.cuda.Stream:
-    """One for all engines, as PyTorch keeps its spare memory apart for each stream."""
+    """All engines on a GPU share this stream, because PyTorch caches memory separately for each stream."""
     return torch.cuda.Stream(index)
 
 
 @contextmanager
 def _working_on(gpu: Device) -> Iterator[None]:
-    with gpu, torch.cuda.stream(stream := _stream(gpu.index)):
+    with gpu, torch.cuda.stream(_stream(gpu.index)):
         try:
             yield
         except RuntimeError as error:
@@ -77,4 +77,4 @@ def _working_on(gpu: Device) -> Iterator[None]:
                 f"PyTorch cannot resize on the GPU ({first_line(error)}). Check its free memory with nvidia-smi."
             ) from error
         finally:
-            stream.synchronize()
+            _stream(gpu.index).synchronize()

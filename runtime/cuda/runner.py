@@ -1,4 +1,4 @@
-"""Feeds a GPU program from pinned buffers, with copies overlapping compute."""
+"""The back end for any library that computes on a GPU. It overlaps the copies to and from the host with compute."""
 
 import itertools
 import threading
@@ -14,24 +14,28 @@ from .array import DeviceArray
 from .driver import Device, call
 from .graphs import RECORDING, Launch
 from .memory import GpuMemory
-from .pool import Pool, byte_size, hand_over
+from .pool import Pool, byte_size, wait_for_stream
 
 
 class Program(Protocol):
-    """The part that is particular to TensorRT, ONNX Runtime or PyTorch. It leaves its clean-up with the pool."""
+    """The part that is specific to TensorRT, ONNX Runtime or PyTorch. It registers its clean-up with the pool."""
 
     spec: Spec
     library: str
 
     def prepare(self, batch: int, addresses: Mapping[str, int], record: bool) -> Launch:
-        """A function that queues one run of this batch size on the program's stream, on these fixed buffers.
+        """Return a function that queues one run of this batch size on the program's stream, on these fixed buffers.
 
-        Only with `record` may it record a CUDA graph.
+        It may record a CUDA graph only if `record` is true.
         """
 
 
 class _Job:
-    """A run on its way through a slot. Any thread may finish it, so a paused generator cannot block the slot."""
+    """A run in progress. Any thread may finish it, so that a paused generator cannot block its slot.
+
+    `done` is the event that marks its end. `results` pairs each of the caller's arrays with the pinned buffer to copy
+    into it. `in_use` keeps the run's arrays alive until then.
+    """
 
     def __init__(self, device: Device, done: Any, results: list[tuple[np.ndarray, np.ndarray]], in_use: object) -> None:
         self._device, self._done, self._results, self._in_use = device, done, results, in_use
@@ -63,10 +67,12 @@ class _Slot:
 
 
 class CudaRunner:
-    """A graph needs fixed addresses, so the program has one set of buffers, and two slots take turns at it.
+    """A `Backend` around a `Program`.
 
-    Graphs are recorded here, for one clip and for a full batch, and never later: a recording and the application's
-    other CUDA calls can break each other. The batch sizes between those two are queued kernel by kernel.
+    A CUDA graph needs fixed addresses, so the program has one set of buffers. Two staging slots take turns to feed it.
+
+    Graphs are recorded only at opening, because a recording and the application's other CUDA calls can break each
+    other. There is one for a single clip and one for a full batch. Other batch sizes are queued kernel by kernel.
     """
 
     depth = 2
@@ -89,12 +95,12 @@ class CudaRunner:
             self._slots = [_Slot(pool, self.spec) for _ in range(self.depth)]
             self._turns = itertools.cycle(self._slots)
             self._start, self._stop = pool.event(timed=True), pool.event(timed=True)
-            # The largest first, so that a smaller one can use the memory that it has set aside.
+            # Prepare the largest batch first, so that the smaller one can reuse the memory that it reserved.
             self._launches = {
                 batch: self._program.prepare(batch, self._bound, record=True)
                 for batch in sorted({1, self.spec.max_batch}, reverse=True)
             }
-            call("cuStreamSynchronize", self._compute)  # So that a library that cannot run fails now.
+            call("cuStreamSynchronize", self._compute)  # A library that cannot run should fail now, at opening.
             on_failure.pop_all()
 
     def _launch(self, batch: int) -> Launch:
@@ -128,13 +134,13 @@ class CudaRunner:
                         array.nbytes,
                         self._upload,
                     )
-            hand_over(slot.uploaded, self._upload, self._compute)
+            wait_for_stream(slot.uploaded, self._upload, self._compute)
             for name, array in inputs.items():
                 call("cuMemcpyDtoDAsync", self._bound[name], on_device(name, array), array.nbytes, self._compute)
             launch()
             for name, array in outputs.items():
                 call("cuMemcpyDtoDAsync", on_device(name, array), self._bound[name], array.nbytes, self._compute)
-            hand_over(slot.computed, self._compute, self._download)
+            wait_for_stream(slot.computed, self._compute, self._download)
             results = []
             for name, array in outputs.items():
                 if isinstance(array, np.ndarray):
@@ -151,7 +157,7 @@ class CudaRunner:
             return slot.job.finish
 
     def time_compute(self, batch: int) -> float:
-        """Seconds that the GPU takes for one run on what its buffers hold, without any copy."""
+        """Return the GPU's time in seconds for one run on the current content of its buffers, without any copy."""
         with self._lock, self.gpu:
             launch = self._launch(batch)
             call("cuEventRecord", self._start, self._compute)

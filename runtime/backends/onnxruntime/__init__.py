@@ -16,6 +16,7 @@ __all__ = ["cpu_runner", "cpu_session", "has_cuda", "on_cpu", "on_gpu"]
 
 
 def on_cpu(spec: Spec, model: bytes, threads: int | None, as_written: bool, name: str) -> CpuRunner:
+    """As `cpu_runner`, but a graph that was made for a GPU has its FP16 layers converted to FP32 first."""
     if spec.precision != "fp32" and not spec.cpu_only:
         from .fp32 import in_fp32
 
@@ -24,6 +25,7 @@ def on_cpu(spec: Spec, model: bytes, threads: int | None, as_written: bool, name
 
 
 def on_gpu(path: Path, spec: Spec, index: int) -> Backend:
+    """Open an ONNX file with the CUDA provider, on the GPU with this index."""
     if spec.cpu_only:
         raise InputError(f"{path} is the INT8 graph for CPUs. On a GPU, run the plan built from model.trt.onnx.")
     gpu = Device(index)
@@ -32,6 +34,7 @@ def on_gpu(path: Path, spec: Spec, index: int) -> Backend:
             "This ONNX Runtime has no CUDA support. Run model.plan, or uninstall onnxruntime and install the gpu "
             "extra on Python 3.11 or later."
         )
-    if cuda := require("onnxruntime").cuda_version:  # A build from source may not say.
-        gpu.require_cuda(cuda, library_name())
+    cuda_version = require("onnxruntime").cuda_version
+    if cuda_version:  # A build from source may leave it empty.
+        gpu.require_cuda(cuda_version, library_name())
     return CudaRunner(gpu, partial(OnnxProgram, path, spec))

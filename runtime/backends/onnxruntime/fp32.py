@@ -1,4 +1,7 @@
-"""An FP16 graph in FP32. ONNX Runtime would convert it too, but only after passing over its fast convolutions."""
+"""Converting an FP16 graph to FP32 for a CPU.
+
+ONNX Runtime would convert it too, but only after it has chosen its kernels, so it would not use its fast convolutions.
+"""
 
 import numpy as np
 import onnx
@@ -11,17 +14,19 @@ _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
 def in_fp32(content: bytes, name: str = "The graph") -> bytes:
+    """Convert the content of an ONNX file. `name` stands for the file in error messages."""
     try:
         model = ir.from_proto(onnx.load_model_from_string(content))
     except (DecodeError, ir.serde.SerdeError) as error:
         raise InputError(f"{name} is damaged, or not an ONNX file. Copy or export it again.") from error
-    widen(model)
+    to_fp32(model)
     return ir.to_proto(model).SerializeToString()
 
 
-def widen(model: ir.Model) -> None:
-    """In place."""
-    for value in (*model.graph.initializers.values(), *(value for node in model.graph for value in node.outputs)):
+def to_fp32(model: ir.Model) -> None:
+    """Change every FP16 tensor, weight and cast to FP32, in place."""
+    computed = [value for node in model.graph for value in node.outputs]
+    for value in (*model.graph.initializers.values(), *computed):
         if value.dtype == _HALF:
             value.type = ir.TensorType(_FLOAT)
             if value.const_value is not None:

@@ -1,6 +1,9 @@
-"""ONNX Runtime's CUDA provider, on our buffers and our stream."""
+"""ONNX Runtime's CUDA provider, running on the buffers and the stream of a `CudaRunner`."""
 
-from collections.abc import Mapping
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,26 +14,55 @@ from ...cuda.graphs import Launch, record_or_enqueue
 from ...cuda.pool import Pool
 from ...errors import BackendError, require
 from ...spec import Spec
-from .run_thread import RunThread
 from .sessions import CUDA, REINSTALL_CUDNN, explained, library_name, new_session, session_options
 
-BATCH_AXIS = "batch"  # Its name in an exported file.
-_FIRST_WITH_TENSOR_CORES = 70
-_RUNS_TO_RECORD = 3  # ONNX Runtime sets its memory aside in up to two, and records in the next.
+BATCH_AXIS = "batch"  # The name of the dynamic axis in an exported file.
+_FIRST_WITH_TENSOR_CORES = 70  # A compute capability.
+_RUNS_TO_RECORD = 3  # ONNX Runtime allocates memory in up to two runs, and records a CUDA graph in the next.
+
+
+class RunThread:
+    """One thread that makes calls on behalf of all other threads.
+
+    Unlike a ThreadPoolExecutor, it keeps working after the application's main thread has ended.
+    """
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="mam-onnxruntime", daemon=True).start()
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run `function` on the thread, wait for it, and raise any exception that it raised."""
+        done: Future[None] = Future()
+        self._calls.put((function, done))
+        try:
+            done.result()
+        finally:
+            done.exception()  # Wait even after Ctrl-C, so that no buffer is reused or freed during the call.
+
+    def stop(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for function, done in iter(self._calls.get, None):
+            try:
+                done.set_result(function())
+            except Exception as error:
+                done.set_exception(error)
 
 
 class OnnxProgram:
-    """ONNX Runtime records its own graphs, as it alone knows which host buffers they read.
+    """ONNX Runtime records its own CUDA graphs, because only it knows which host buffers they read.
 
     Each graph has a session to itself, in which the batch size is fixed and nothing else reuses those buffers. The
-    other batch sizes share one more session, made on first need.
+    other batch sizes share one more session, created when it is first needed.
     """
 
     def __init__(self, path: Path, spec: Spec, pool: Pool, stream: int) -> None:
         ort = require("onnxruntime")
         self.spec, self.library = spec, library_name()
         self._gpu, self._stream = pool.device, stream
-        self._model = path.read_bytes()  # Kept, since the file may be replaced before the last session is made.
+        self._model = path.read_bytes()  # The file might be replaced before the last session is created.
         ort.preload_dlls()
         self._run_options = ort.RunOptions()
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -69,7 +101,7 @@ class OnnxProgram:
     def _new_session(self, graph_batch: int | None) -> Any:
         options = session_options()
         options.intra_op_num_threads = 1
-        if graph_batch:  # With every shape known, no node is left for the CPU, which a graph would not allow.
+        if graph_batch:  # Fixed shapes leave no node on the CPU, which a CUDA graph requires.
             options.add_free_dimension_override_by_name(BATCH_AXIS, graph_batch)
         settings = {
             "device_id": self._gpu.index,

@@ -1,4 +1,4 @@
-"""Making ONNX Runtime's sessions, and turning its failures into ours."""
+"""Creating ONNX Runtime's sessions, and turning its errors into one-line messages."""
 
 import os
 import re
@@ -13,10 +13,10 @@ from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 
 CUDA = "CUDAExecutionProvider"
-# Not --force-reinstall, which would take a later cuDNN than PyTorch's.
+# This does not advise --force-reinstall, which would install a later cuDNN than the one that PyTorch needs.
 REINSTALL_CUDNN = "Run pip uninstall nvidia-cudnn-cu13, then install the gpu extra again."
 
-# What ONNX Runtime's message may hold, and then the cause and the fix. The first that matches counts.
+# Patterns in ONNX Runtime's messages, each with the cause and the fix. The first pattern that matches is used.
 _KNOWN_FAILURES = {
     r"cudnn is (not |un)available|libcudnn|cudnn\w*64_\d|CUDNN_STATUS_SUBLIBRARY": (
         f"cuDNN 9 is missing or broken. {REINSTALL_CUDNN}"
@@ -48,28 +48,29 @@ def explained(action: str) -> Iterator[None]:
         message = " ".join(str(error).split())
         known = (advice for pattern, advice in _KNOWN_FAILURES.items() if re.search(pattern, message, re.IGNORECASE))
         advice = next(known, "Export it again.")
-        # The cause is buried among source files and C++ signatures, so none of the message is cut.
+        # The cause is buried among source files and C++ signatures, so the whole message is quoted.
         raise BackendError(f"ONNX Runtime cannot {action} the engine ({message.rstrip('. ')}). {advice}") from error
 
 
 def session_options() -> Any:
     options = require("onnxruntime").SessionOptions()
-    options.log_severity_level = 4  # Failures come back as exceptions.
+    options.log_severity_level = 4  # Log only fatal errors. The others come back as exceptions.
     return options
 
 
-def new_session(model: bytes, options: Any, provider: Any, without: Sequence[str] = ()) -> Any:
-    """`without` names optimisers to leave out."""
+def new_session(model: bytes, options: Any, provider: Any, disabled_optimizers: Sequence[str] = ()) -> Any:
     ort = require("onnxruntime")
-    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # That came too late if the application loaded it before us.
+    # The variable has no effect if the application imported ONNX Runtime before we set it.
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         ort.disable_telemetry_events()
     with explained("load"):
         return ort.InferenceSession(
-            model, options, providers=[provider], enable_fallback=False, disabled_optimizers=without
+            model, options, providers=[provider], enable_fallback=False, disabled_optimizers=disabled_optimizers
         )
 
 
 def cpu_session(model: bytes, threads: int | None = None, as_written: bool = False, int8: bool = False) -> Any:
+    """With `as_written`, the graph runs without any optimisation. `int8` says that it has quantised layers."""
     ort = require("onnxruntime")
     options = session_options()
     options.intra_op_num_threads = threads or usable_cores()
@@ -78,19 +79,21 @@ def cpu_session(model: bytes, threads: int | None = None, as_written: bool = Fal
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    # That fusion would turn an INT8 linear layer into a floating-point one.
+    # MatMulAddFusion would turn an INT8 linear layer into a floating-point one.
     return new_session(model, options, "CPUExecutionProvider", ["MatMulAddFusion"] if int8 else [])
 
 
 def cpu_runner(
     spec: Spec, model: bytes, threads: int | None = None, as_written: bool = False, name: str = "The graph"
 ) -> CpuRunner:
-    session, names = cpu_session(model, threads, as_written, spec.precision == "int8"), list(spec.outputs)
+    """A back end on `cpu_session`. `name` stands for the file in error messages."""
+    session = cpu_session(model, threads, as_written, spec.precision == "int8")
+    names = list(spec.outputs)
     spec.require_tensors({value.name: value.shape for value in session.get_inputs() + session.get_outputs()}, name)
 
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         with explained("run"):
             return dict(zip(names, session.run(names, inputs), strict=True))
 
-    # The calling thread does any work that the others do not take up.
+    # A forked process has lost the worker threads, but the calling thread then does all the work itself.
     return CpuRunner(spec, library_name(), run, works_after_fork=True)

@@ -11,20 +11,22 @@ import numpy as np
 from ...errors import NO_MEMORY, BackendError, is_out_of_memory
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
-from .int8_linear import linear_as_convolutions
-from .library import core, has_bfloat16, library_name
-from .winograd import use_winograd
+from .library import core, has_bfloat16, is_known_to_have_vnni, library_name
+from .rewrites import linear_as_convolutions, use_winograd
 
 
 def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: str) -> CpuRunner:
-    """It runs a batch clip by clip: a CPU gains nothing from a batch, and fixed shapes get faster kernels."""
+    """Compile an ONNX file or its content. `name` stands for the file in error messages.
+
+    A batch runs one clip at a time, because a CPU gains nothing from a batch and fixed shapes get faster kernels.
+    """
     bfloat16 = spec.bfloat16 and has_bfloat16()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
         "INFERENCE_NUM_THREADS": threads or usable_cores(),
         "ENABLE_CPU_PINNING": False,  # Several engines or processes would all be pinned to the same cores.
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Only what the graph says is INT8 may be.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Quantise nothing that the graph does not quantise itself.
     }
     openvino = core()
     with _explained("load"):
@@ -33,7 +35,7 @@ def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: 
         graph.reshape({key: list(tensor.at(1)) for key, tensor in spec.inputs.items()})
         if spec.precision != "int8":
             use_winograd(graph, tile=2 if bfloat16 else 3)
-        elif not has_bfloat16():  # Every CPU with bfloat16 has VNNI too, of which OpenVINO does not tell.
+        elif not is_known_to_have_vnni():
             linear_as_convolutions(graph)
         request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
     one_at_a_time = threading.Lock()
@@ -52,18 +54,18 @@ def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: 
 
 
 def _shapes(graph: Any, spec: Spec) -> dict[str, list[int | None]]:
-    """Of the graph's inputs and outputs. Each may have several names, and goes by the described one."""
-    described = spec.inputs | spec.outputs
-    return {
-        next((name for name in port.names if name in described), port.any_name): [
-            axis.get_length() if axis.is_static else None for axis in port.partial_shape
-        ]
-        for port in (*graph.inputs, *graph.outputs)
-    }
+    """The shapes of the graph's inputs and outputs. Where one has several names, the metadata's name is used."""
+    expected = spec.inputs | spec.outputs
+    shapes = {}
+    for port in (*graph.inputs, *graph.outputs):
+        name = next((name for name in port.names if name in expected), port.any_name)
+        shapes[name] = [axis.get_length() if axis.is_static else None for axis in port.partial_shape]
+    return shapes
 
 
 @contextmanager
 def _explained(action: str) -> Iterator[None]:
+    """Turn a failure of OpenVINO into one line with the cause and the fix. `action` is "load" or "run"."""
     try:
         yield
     except RuntimeError as error:

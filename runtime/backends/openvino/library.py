@@ -1,4 +1,4 @@
-"""Loading OpenVINO so that it sends nothing, and what it can do on this CPU."""
+"""Loading OpenVINO without its telemetry, and asking it what this CPU can do."""
 
 import functools
 import importlib.util
@@ -10,7 +10,7 @@ from ...errors import BackendError, require
 from ...forks import after_fork, never_free
 
 _TELEMETRY = "openvino_telemetry"
-_inherited = False  # Whether it was started by a process that then forked this one.
+_inherited = False  # Whether OpenVINO was started in a parent process, before the fork that made this one.
 
 
 @functools.cache
@@ -20,14 +20,15 @@ def installed() -> bool:
 
 @functools.cache
 def openvino() -> ModuleType:
-    """Importing OpenVINO reports usage over the network, unless its telemetry package cannot be imported."""
+    """Import OpenVINO with its telemetry package hidden. Otherwise the import would report usage over the network."""
     earlier = sys.modules.get(_TELEMETRY)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
     try:
         return require("openvino")
     finally:
         sys.modules.pop(_TELEMETRY, None)
-        sys.modules.update({_TELEMETRY: earlier} if earlier else {})
+        if earlier:
+            sys.modules[_TELEMETRY] = earlier
 
 
 @functools.cache
@@ -61,5 +62,14 @@ def library_name() -> str:
 
 
 def has_bfloat16() -> bool:
-    """Whether OpenVINO can be used, and this CPU has instructions for bfloat16."""
-    return usable() and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    """Whether OpenVINO can be used, and this CPU computes in bfloat16 (with AVX512_BF16, or AMX).
+
+    OpenVINO's list of capabilities has BF16 even on CPUs that can only convert it, such as Arrow Lake. Its default
+    precision is bfloat16 only where the CPU computes in it.
+    """
+    return usable() and core().get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino().Type.bf16
+
+
+def is_known_to_have_vnni() -> bool:
+    """OpenVINO does not report the VNNI instructions for INT8, but every CPU for which it lists BF16 has them."""
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

@@ -18,26 +18,27 @@ from ...spec import Spec, read_spec
 from .. import Backend, gpu_index, on_gpu_or_cpu
 from ..cpu import CpuRunner
 from .fusion import fuse_convolutions
-from .gpu_support import LIBRARY, require_torch_cuda
-from .program import TorchProgram, explained
+from .gpu_support import LIBRARY, TorchProgram, explained, require_torch_cuda
 
 
 def open_pt2(path: Path, device: str | None, inductor: bool = False) -> Backend:
     """On a GPU, cuDNN fuses the convolutions. With `inductor`, torch.compile does, after minutes of tuning."""
     spec = read_spec(path)
-    on_cpu, on_gpu = partial(_on_cpu, path, spec), partial(_on_gpu, path, spec, gpu_index(device), inductor)
+    on_cpu = partial(_on_cpu, path, spec)
+    on_gpu = partial(_on_gpu, path, spec, gpu_index(device), inductor)
     if device:
         return on_cpu() if device == "cpu" else on_gpu()
     return on_gpu_or_cpu(on_gpu, on_cpu) if has_gpu() or torch.cuda.is_available() else on_cpu()
 
 
 def _on_cpu(path: Path, spec: Spec) -> Backend:
-    return eager_runner(fuse_convolutions(_load_described(path, spec)).float(), spec)
+    return eager_runner(fuse_convolutions(_load_verified(path, spec)).float(), spec)
 
 
 def _on_gpu(path: Path, spec: Spec, index: int, inductor: bool) -> Backend:
     require_torch_cuda(index)
-    gpu, module = Device(index), _load_described(path, spec)
+    gpu = Device(index)
+    module = _load_verified(path, spec)
     with RECORDING, explained():
         module = module.to(torch.device("cuda", index))
     if inductor:
@@ -47,13 +48,14 @@ def _on_gpu(path: Path, spec: Spec, index: int, inductor: bool) -> Backend:
     return CudaRunner(gpu, partial(TorchProgram, run, spec))
 
 
-def _load_described(path: Path, spec: Spec) -> fx.GraphModule:
-    module = _load(path)
+def _load_verified(path: Path, spec: Spec) -> fx.GraphModule:
+    """Load the program, and verify that its inputs and outputs are those in the file's metadata."""
+    module = load_module(path)
     spec.require_tensors(_shapes(module.graph, spec), str(path))
     return module
 
 
-def _load(path: Path) -> fx.GraphModule:
+def load_module(path: Path) -> fx.GraphModule:
     logging.getLogger("torch.export").setLevel(logging.ERROR)
     try:
         with path.open("rb") as file:
@@ -65,7 +67,7 @@ def _load(path: Path) -> fx.GraphModule:
             f"{path} is damaged, or from a newer PyTorch than {torch.__version__} ({first_line(error)}). "
             "Export it again."
         ) from error
-    # These pin the type and device of the export, and the program is right for any.
+    # These assertions demand the data type and device of the export, although the program works with any.
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)
     module.recompile()
@@ -73,14 +75,14 @@ def _load(path: Path) -> fx.GraphModule:
 
 
 def _shapes(graph: fx.Graph, spec: Spec) -> dict[str, torch.Size]:
-    """Of the program's inputs and outputs, which take the described names in order."""
+    """The shapes of the program's inputs and outputs. They have no names, so they take the metadata's in order."""
     nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    names = chain(spec.inputs, spec.outputs, repeat("undescribed"))
+    names = chain(spec.inputs, spec.outputs, repeat("unexpected"))
     return {name: node.meta["val"].shape for name, node in zip(names, nodes, strict=False)}
 
 
 def eager_runner(module: Callable[..., tuple[Tensor, ...]], spec: Spec, device: str = "cpu") -> CpuRunner:
-    """Plain calls of `module`, from host memory to host memory."""
+    """A back end that simply calls `module` on `device`, with its inputs and outputs in host memory."""
 
     @torch.no_grad()
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""Convolution, bias, residual and ReLU as one cuDNN call."""
+"""A graph pass that fuses a convolution, its bias, a residual addition and a ReLU into one cuDNN call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.nn import functional as F
 
 aten = torch.ops.aten
-_RELUS, _ADDS = (aten.relu.default, aten.relu_.default), (aten.add.Tensor, aten.add_.Tensor)
+_RELUS = (aten.relu.default, aten.relu_.default)
+_ADDS = (aten.add.Tensor, aten.add_.Tensor)
 _CONV_DEFAULTS = {
     "input": None,
     "weight": None,
@@ -24,6 +25,7 @@ _CONV_DEFAULTS = {
 def conv_relu(
     skip: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
+    """Compute relu(conv(x) + skip)."""
     if not x.is_cuda:
         y = F.conv2d(x, weight, bias, tuple(stride), tuple(padding))
         return (y if skip is None else y.add_(skip)).relu_()
@@ -34,14 +36,15 @@ def conv_relu(
 
 
 def fuse_convolutions(module: fx.GraphModule) -> fx.GraphModule:
-    """In place. What `conv_relu` would not compute exactly is left as it is."""
+    """Rewrite the module in place. Any pattern that `conv_relu` would not compute exactly is left as it is."""
     graph = module.graph
     for relu in [node for node in graph.nodes if node.target in _RELUS]:
-        add = relu.args[0] if _is_lone(relu.args[0], _ADDS) else None
+        add = relu.args[0] if _has_one_user(relu.args[0], _ADDS) else None
         conv, skip = add.args[:2] if add else (relu.args[0], None)
-        if not _is_lone(conv, (aten.conv2d.default,)) or not (arguments := _dense_arguments(conv)):
+        if not _has_one_user(conv, (aten.conv2d.default,)):
             continue
-        if (add and not _is_residual(add)) or _writes_between(conv, relu, add):
+        arguments = _dense_arguments(conv)
+        if arguments is None or (add and not _is_residual(add)) or _writes_between(conv, relu, add):
             continue
         with graph.inserting_after(relu):
             relu.replace_all_uses_with(graph.call_function(conv_relu, (skip, *arguments)), propagate_meta=True)
@@ -51,12 +54,13 @@ def fuse_convolutions(module: fx.GraphModule) -> fx.GraphModule:
     return module
 
 
-def _is_lone(node: object, targets: tuple[object, ...]) -> bool:
+def _has_one_user(node: object, targets: tuple[object, ...]) -> bool:
+    """Whether `node` calls one of `targets`, and only one other node reads its result."""
     return isinstance(node, fx.Node) and node.target in targets and len(node.users) == 1
 
 
 def _dense_arguments(conv: fx.Node) -> tuple[Any, ...] | None:
-    """Those that `conv_relu` takes. None if the convolution is grouped or dilated, for which PyTorch chooses better."""
+    """The arguments for `conv_relu`, or None for a grouped or dilated convolution, which is faster unfused."""
     given: dict[str, Any] = _CONV_DEFAULTS | dict(zip(_CONV_DEFAULTS, conv.args, strict=False)) | dict(conv.kwargs)
     dense = given["groups"] == 1 and set(given["dilation"]) == {1}
     if not dense or conv.meta["val"].ndim != 4 or not len(given["stride"]) == len(given["padding"]) == 2:
@@ -65,7 +69,7 @@ def _dense_arguments(conv: fx.Node) -> tuple[Any, ...] | None:
 
 
 def _is_residual(add: fx.Node) -> bool:
-    """Whether it adds another tensor as it is. cuDNN neither broadcasts nor converts."""
+    """Whether it adds a second tensor of the same shape and type, unscaled. cuDNN neither broadcasts nor converts."""
     conv, skip = add.args[:2]
     if add.kwargs or not isinstance(conv, fx.Node) or not isinstance(skip, fx.Node) or skip is conv:
         return False
@@ -78,7 +82,7 @@ def _is_residual(add: fx.Node) -> bool:
 
 
 def _writes_between(conv: fx.Node, relu: fx.Node, add: fx.Node | None) -> bool:
-    """The fused call takes the ReLU's place, so nothing before that may have changed the inputs in place."""
+    """Whether an in-place operation could change the inputs before the ReLU, where the fused call will run."""
     node = conv.next
     while node is not relu:
         if node is not add and isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:

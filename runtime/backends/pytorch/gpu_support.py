@@ -1,11 +1,22 @@
-"""Whether this PyTorch can use a GPU, and if not, why."""
+"""PyTorch on a GPU: whether it can be used, its precision settings, and running a module in a `CudaRunner`."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import numpy as np
 import torch
+from torch import Tensor
 
+from ...cuda.array import DeviceArray
 from ...cuda.driver import Device
-from ...errors import BackendError
+from ...cuda.graphs import RECORDING, Launch, record_or_enqueue
+from ...cuda.pool import Pool
+from ...errors import BackendError, first_line
+from ...spec import Spec, TensorSpec
 
 LIBRARY = f"PyTorch {torch.__version__}"
+_WARM_UP_RUNS = 3  # In these, cuDNN and torch.compile choose their kernels, which cannot be done while recording.
 
 
 def require_torch_cuda(index: int = 0) -> None:
@@ -18,3 +29,108 @@ def require_torch_cuda(index: int = 0) -> None:
     Device(index).require_cuda(torch.version.cuda, LIBRARY)
     if not torch.cuda.is_available():
         raise BackendError(f"{LIBRARY} cannot start CUDA. Check the driver with nvidia-smi, or use device cpu.")
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn a failure of PyTorch on the GPU into one line with the cause and the fix."""
+    try:
+        yield
+    except RuntimeError as error:
+        reason = first_line(error)
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            advice = "Free some GPU memory, or export with a smaller --max-batch."
+        elif "cudnn" in reason.lower():
+            advice = "cuDNN is missing, broken or of another version. Reinstall torch, and check LD_LIBRARY_PATH."
+        else:
+            advice = "Check that this PyTorch supports the GPU, or use device cpu."
+        raise BackendError(f"{LIBRARY} failed on the GPU ({reason}). {advice}") from error
+
+
+@contextmanager
+def full_precision_settings() -> Iterator[None]:
+    """Let cuDNN pick its fastest kernels, with TF32 and autocast off, and then restore the application's settings.
+
+    The settings belong to the whole process, so a lock makes engines take turns. This does not use `cudnn.flags`, which
+    raises an error once an application has set `fp32_precision`.
+    """
+    cudnn = torch.backends.cudnn
+    with RECORDING, ExitStack() as restore:
+
+        def override(owner: object, name: str, value: object) -> None:
+            if getattr(owner, name) != value:
+                restore.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+        override(cudnn, "enabled", True)
+        override(cudnn, "benchmark", True)
+        override(cudnn, "deterministic", False)
+        # TF32 has older switches and newer ones. Reading an older one raises an error whenever the two disagree, and
+        # torch.compile reads them. So use the older ones first, unless the application has made them unreadable.
+        with suppress(RuntimeError):
+            override(cudnn, "allow_tf32", False)
+        with suppress(RuntimeError):
+            if torch.get_float32_matmul_precision() != "highest":
+                restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+        for operation in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):
+            if operation.fp32_precision == "tf32":
+                override(operation, "fp32_precision", "ieee")
+        with torch.autocast("cuda", enabled=False):
+            yield
+
+
+class TorchProgram:
+    """PyTorch records its own CUDA graphs, because its memory allocator must know about the recording."""
+
+    library = LIBRARY
+
+    def __init__(self, module: Callable[..., tuple[Tensor, ...]], spec: Spec, pool: Pool, stream: int) -> None:
+        self.spec, self._module, self._gpu = spec, module, pool.device
+        self._stream = torch.cuda.ExternalStream(stream, pool.device.index)
+        # The current stream may still be copying the weights to the GPU.
+        self._stream.wait_stream(torch.cuda.current_stream(pool.device.index))
+        self._memory = torch.cuda.graph_pool_handle()
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        pool.callback(self._release)
+
+    def _release(self) -> None:
+        self._graphs.clear()
+        del self._module
+        torch.cuda.empty_cache()
+
+    def prepare(self, batch: int, addresses: Mapping[str, int], record: bool) -> Launch:
+        def buffer(name: str, tensor: TensorSpec) -> Tensor:
+            return torch.as_tensor(DeviceArray(addresses[name], tensor.at(batch), np.dtype(tensor.dtype), self._gpu))
+
+        inputs = [buffer(name, tensor) for name, tensor in self.spec.inputs.items()]
+        outputs = [buffer(name, tensor) for name, tensor in self.spec.outputs.items()]
+
+        def enqueue() -> None:
+            with explained(), torch.no_grad(), full_precision_settings(), torch.cuda.stream(self._stream):
+                for target, result in zip(outputs, self._module(*inputs), strict=True):
+                    target.copy_(result)
+
+        if not record:
+            return enqueue
+        for _ in range(_WARM_UP_RUNS):
+            enqueue()
+        return record_or_enqueue(self._stream.cuda_stream, partial(self._record, batch, enqueue), enqueue)
+
+    def _record(self, batch: int, enqueue: Launch) -> Launch:
+        # This avoids `torch.cuda.graph`, which waits for the whole device and leaves our stream current if it fails.
+        graph = torch.cuda.CUDAGraph()
+        self._stream.synchronize()
+        with torch.cuda.stream(self._stream):
+            torch.cuda.empty_cache()  # Free the warm-up runs' memory, because the graph allocates its own.
+            graph.capture_begin(self._memory, capture_error_mode="relaxed")
+            try:
+                enqueue()
+            finally:
+                graph.capture_end()
+        self._graphs[batch] = graph
+        return partial(self._replay, batch)
+
+    def _replay(self, batch: int) -> None:
+        with explained(), torch.cuda.stream(self._stream):
+            self._graphs[batch].replay()
