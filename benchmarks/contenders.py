@@ -1,13 +1,17 @@
-"""The things that are timed. Each is a small description that any process can open, and loads only what it needs."""
+"""The things that `mam-bench` times.
+
+A contender can be sent to a new process, where its memory is measured. So each imports its library only when it opens.
+"""
 
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,38 +25,44 @@ from runtime.cuda.runner import CudaRunner
 from runtime.errors import first_line, message_for
 from runtime.spec import read_spec
 
+Kind = Literal[
+    "engine",  # An engine file in our `Engine`.
+    "inductor",  # A .pt2 file in our `Engine`, compiled by torch.compile.
+    "polygraphy",  # A plan in NVIDIA's own runner.
+    "onnxruntime",  # An ONNX file in ONNX Runtime on the CPU.
+    "openvino",  # An ONNX file in OpenVINO, with its floating-point layers in FP32.
+    "openvino-defaults",  # The same in the precision that OpenVINO chooses.
+    "eager",  # A checkpoint in PyTorch, in FP32.
+    "eager-half",  # The same in FP16, with channels last.
+    "compiled",  # That again, compiled by torch.compile.
+]
+
 
 @dataclass(frozen=True)
 class Runner:
-    """`maps` and `timed` go from host to host. `compute` returns the GPU's own seconds for the same work."""
+    """A contender that has been opened on a batch of clips."""
 
     library: str
-    maps: Callable[[], np.ndarray]
-    timed: Callable[[], object]
-    compute: Callable[[], float] | None = None
+    maps: Callable[[], np.ndarray]  # Returns the maps of the clips.
+    timed: Callable[[], object]  # Processes the clips, from host memory to host memory.
+    compute: Callable[[], float] | None = None  # On a GPU, returns its seconds for that work without the copies.
     engine: Engine | None = None
 
 
 @dataclass(frozen=True)
 class Contender:
-    """`kind` is engine, inductor, polygraphy, onnxruntime, openvino, openvino-defaults, eager, eager-half or compiled.
-
-    `failure` says why its file could not be made.
-    """
+    """One row of the benchmark: a file, and the way to run it."""
 
     name: str
-    kind: str
+    kind: Kind
     path: Path
     device: str
     precision: str = "fp32"
-    ours: bool = False
-    failure: str = ""
-    library: Library | None = None  # For an engine's ONNX file.
-
-    @property
-    def required(self) -> bool:
-        """Whether the user named it, so that the benchmark is pointless without it."""
-        return self.ours and self.kind == "engine"
+    network: str = "paper"
+    ours: bool = False  # False for a baseline.
+    allows_tf32: bool = False  # Whether its FP32 layers may compute in TF32, which has only FP16's digits.
+    failure: str = ""  # Why its file could not be made, if it could not.
+    library: Library | None = None  # The library that `Engine` should use for an ONNX file.
 
     def open(self, clips: np.ndarray) -> AbstractContextManager[Runner]:
         if self.failure:
@@ -61,7 +71,7 @@ class Contender:
 
 
 def cause_of(error: Exception) -> str:
-    """One line on why a contender did not run."""
+    """Say in one line why something did not run."""
     if isinstance(error, MamError | ImportError | OSError):
         return message_for(error)
     return f"{type(error).__name__}: {first_line(error)}."
@@ -76,18 +86,19 @@ def _engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
         source = open_pt2(contender.path, contender.device, inductor=True)
     with Engine(source, contender.device, library=contender.library) as engine:
         backend, spec = engine.backend, engine.spec
-        timed: Callable[[], object] = lambda: engine(clips)  # noqa: E731
-        runs = [min(spec.max_batch, len(clips) - start) for start in range(0, len(clips), spec.max_batch)]
-        if spec.stream:  # In its steady state, as a camera would drive it.
-            maps, runs = engine.stream(cycle(clips[0])), runs * CLIP_FRAMES
-            timed = lambda: list(islice(maps, len(runs)))  # noqa: E731
-        compute = (lambda: sum(map(backend.time_compute, runs))) if isinstance(backend, CudaRunner) else None
-        yield Runner(backend.library, lambda: engine(clips), timed, compute, engine)
+        timed: Callable[[], object] = partial(engine, clips)
+        batches = [min(spec.max_batch, len(clips) - start) for start in range(0, len(clips), spec.max_batch)]
+        if spec.stream:  # Time it in the middle of an endless video, as a camera would drive it.
+            batches = [1] * len(clips) * CLIP_FRAMES
+            stream = engine.stream(cycle(clips[0]))
+            timed = lambda: list(islice(stream, len(batches)))  # noqa: E731
+        compute = (lambda: sum(map(backend.time_compute, batches))) if isinstance(backend, CudaRunner) else None
+        yield Runner(backend.library, partial(engine, clips), timed, compute, engine)
 
 
 @contextmanager
 def _polygraphy(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
-    """NVIDIA's own runner, with none of our code between the clips and TensorRT."""
+    """Open a plan in NVIDIA's own runner, with none of our code between the clips and TensorRT."""
     from export.polygraphy_setup import environment, import_polygraphy
     from runtime.backends.tensorrt.libraries import library
 
@@ -122,7 +133,8 @@ def _onnxruntime(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = usable_cores(), 3
+    options.intra_op_num_threads = usable_cores()
+    options.log_severity_level = 3  # Log only errors.
     session = onnxruntime.InferenceSession(contender.path, options, providers=["CPUExecutionProvider"])
 
     def run() -> np.ndarray:
@@ -147,9 +159,9 @@ def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     import torch
 
     from mamnet import checkpoint
-    from runtime.backends.pytorch.gpu_support import require_torch_cuda
+    from runtime.backends.pytorch.gpu_support import full_precision_settings, require_torch_cuda
 
-    on_gpu, pixels = contender.device != "cpu", torch.from_numpy(clips)
+    on_gpu = contender.device != "cpu"
     if on_gpu:
         require_torch_cuda(gpu_index(contender.device))
     network: Any = checkpoint.load(contender.path).to(contender.device)
@@ -157,17 +169,19 @@ def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
         network = network.half().to(memory_format=torch.channels_last)
     if contender.kind == "compiled":
         network = torch.compile(network, mode="max-autotune", dynamic=False)
-    staged = pixels.pin_memory() if on_gpu else pixels
-    resident = staged.to(contender.device)
+    pixels = torch.from_numpy(clips)
+    pinned = pixels.pin_memory() if on_gpu else pixels
+    on_device = pinned.to(contender.device)
 
     def forward() -> torch.Tensor:
         # By default cuDNN would compute FP32 convolutions in TF32, which our FP32 engines do not.
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
-            return network(resident)
+        with torch.no_grad(), full_precision_settings():
+            return network(on_device)
 
     def run() -> np.ndarray:
         if on_gpu:
-            resident.copy_(staged.copy_(pixels), non_blocking=True)
+            pinned.copy_(pixels)
+            on_device.copy_(pinned, non_blocking=True)
         return forward().float().cpu().numpy()
 
     def compute() -> float:
@@ -183,15 +197,20 @@ def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 
 
 _OPENERS = {
-    **dict.fromkeys(["engine", "inductor"], _engine),
-    **dict.fromkeys(["eager", "eager-half", "compiled"], _pytorch),
+    "engine": _engine,
+    "inductor": _engine,
     "polygraphy": _polygraphy,
     "onnxruntime": _onnxruntime,
-    **dict.fromkeys(["openvino", "openvino-defaults"], _openvino),
+    "openvino": _openvino,
+    "openvino-defaults": _openvino,
+    "eager": _pytorch,
+    "eager-half": _pytorch,
+    "compiled": _pytorch,
 }
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Run `work` once, and return its wall-clock time."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

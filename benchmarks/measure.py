@@ -1,20 +1,39 @@
-"""Latency, the time to open, and memory."""
+"""Measuring latency, memory and the time to open, and describing the machine that they were measured on."""
 
 import multiprocessing
+import platform
+import re
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
 from calibration.reporter import SILENT, Reporter
 from runtime.backends import gpu_index
-from runtime.cuda.driver import Device
+from runtime.backends.cpu import usable_cores
+from runtime.cuda.driver import Device, call
 
 from .contenders import Contender, Runner, seconds
+
+CPU_WARM_UP_RUNS = 2  # ONNX Runtime plans its memory during the second run.
+GPU_WARM_UP_RUNS = 5
+SPIN_SECONDS = 0.05  # A CPU library's threads keep spinning for a while after a run, and would slow the next one.
+MEMORY_POLL_SECONDS = 0.005
+
+PACKAGES = (
+    "mam-vsod torch triton onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-cu12 tensorrt-cu13 tensorrt-rtx "
+    "polygraphy cuda-bindings cuda-core numpy av pillow opencv-python-headless"
+).split()
+# These decide how fast each precision is. The names are those in Linux's /proc/cpuinfo, for x86 and for Arm.
+INSTRUCTION_SETS = "avx2 avx_vnni avx512f avx512_vnni avx512_bf16 amx_int8 amx_bf16 asimddp i8mm bf16".split()
 
 
 @dataclass(frozen=True)
@@ -22,73 +41,116 @@ class Latency:
     median_ms: float
     p99_ms: float
 
-    @staticmethod
-    def of(samples: Sequence[float]) -> "Latency":
-        return Latency(*(1000 * float(value) for value in np.percentile(samples, [50, 99])))
 
-
-Timing = tuple[Latency, Latency | None]
+@dataclass(frozen=True)
+class Timing:
+    host: Latency  # From host memory to host memory.
+    compute: Latency | None  # The GPU's time without the copies, where that can be measured.
 
 
 def take_turns(runners: Sequence[Runner], runs: int, reporter: Reporter = SILENT) -> list[Timing | Exception]:
-    """Host to host, and compute alone on a GPU. Taking turns gives every runner the same conditions.
+    """Time the runners in rotation, so that changes in clock speed and load affect them all alike.
 
     A runner that fails drops out, and its result is its error.
     """
-    samples: list[tuple[list[float], list[float]]] = [([], []) for _ in runners]
+    host: list[list[float]] = [[] for _ in runners]
+    compute: list[list[float]] = [[] for _ in runners]
     errors: dict[int, Exception] = {}
     on_gpu = any(runner.compute for runner in runners)
-    warm_up = 5 if on_gpu else 2  # ONNX Runtime plans its memory on run two.
+    warm_up = GPU_WARM_UP_RUNS if on_gpu else CPU_WARM_UP_RUNS
     for _ in reporter.track(range(warm_up + runs), "Rounds"):
-        for index, (runner, (host, compute)) in enumerate(zip(runners, samples, strict=True)):
+        for index, runner in enumerate(runners):
             if index in errors:
                 continue
             try:
                 if runner.compute:
-                    compute.append(runner.compute())
+                    compute[index].append(runner.compute())
                 elif not on_gpu:
-                    time.sleep(0.05)  # The last runner's threads spin for a while.
-                host.append(seconds(runner.timed))
-            except Exception as error:  # torch.compile, for one, fails only when it is first called.
+                    time.sleep(SPIN_SECONDS)
+                host[index].append(seconds(runner.timed))
+            except Exception as error:  # For example, torch.compile fails only when it is first called.
                 errors[index] = error
+
+    def latency(samples: list[float]) -> Latency:
+        median, p99 = np.percentile(samples[warm_up:], [50, 99]).tolist()
+        return Latency(1000 * median, 1000 * p99)
+
     return [
-        errors.get(index) or (Latency.of(host[warm_up:]), Latency.of(compute[warm_up:]) if compute else None)
-        for index, (host, compute) in enumerate(samples)
+        errors.get(index) or Timing(latency(host[index]), latency(compute[index]) if runner.compute else None)
+        for index, runner in enumerate(runners)
     ]
 
 
-@dataclass(frozen=True)
-class FreshStart:
-    """Of a new process that opens a contender and runs it. Memory is all its RAM, or on a GPU what it takes of that."""
-
-    open_seconds: float
-    peak_memory_mb: float
-
-
-def start_afresh(contender: Contender, clips: np.ndarray) -> FreshStart:
+def measure_in_new_process(contender: Contender, clips: np.ndarray) -> dict[str, float]:
+    """Return a row's `open_seconds` and `peak_memory_mb`: all the process's RAM, or on a GPU the memory used there."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_open_and_run, contender, clips).result()
 
 
-def _open_and_run(contender: Contender, clips: np.ndarray) -> FreshStart:
+def _open_and_run(contender: Contender, clips: np.ndarray) -> dict[str, float]:
     gpu = None if contender.device == "cpu" else Device(gpu_index(contender.device))
-    free, process = gpu.free_bytes() if gpu else 0, psutil.Process()
-    peak, done = 0, threading.Event()
+    free_at_start = gpu.free_bytes() if gpu else 0
+    process = psutil.Process()
+    done = threading.Event()
+    used: list[int] = []
 
     def sample() -> None:
-        nonlocal peak
-        peak = max(peak, free - gpu.free_bytes() if gpu else process.memory_info().rss)
+        used.append(free_at_start - gpu.free_bytes() if gpu else process.memory_info().rss)
 
-    def watch() -> None:
-        while not done.wait(0.005):
+    def keep_sampling() -> None:
+        while not done.wait(MEMORY_POLL_SECONDS):
             sample()
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=keep_sampling, daemon=True).start()
     start = time.perf_counter()
     with contender.open(clips) as runner:
         open_seconds = time.perf_counter() - start
-        for _ in range(2):
+        for _ in range(CPU_WARM_UP_RUNS):
             runner.timed()
         sample()
         done.set()
-    return FreshStart(open_seconds, peak / 1e6)
+    return {"open_seconds": open_seconds, "peak_memory_mb": max(0, *used) / 1e6}
+
+
+def peak_tmacs(device: str) -> float | None:
+    """The GPU's FP16 rate on a large matrix product, in 10^12 multiply-accumulates a second.
+
+    It is None on a CPU, and where PyTorch cannot use the GPU. PyTorch's rows in the benchmark then say why.
+    """
+    import torch  # A process that measures another library's memory imports this module, and must not load PyTorch.
+
+    if device == "cpu" or not torch.cuda.is_available():
+        return None
+    side, count, attempts = 8192, 10, 4
+
+    def multiply() -> None:
+        for _ in range(count):
+            matrix @ matrix
+        torch.cuda.synchronize(device)
+
+    try:
+        matrix = torch.randn(side, side, dtype=torch.half, device=device)
+        return count * side**3 / min(seconds(multiply) for _ in range(attempts)) / 1e12
+    except RuntimeError:
+        return None
+
+
+def describe_machine(device: str = "cpu") -> dict[str, Any]:
+    """Return the `hardware` and `versions` of a benchmark's record."""
+    cpuinfo = ""
+    with suppress(OSError):
+        cpuinfo = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"model name\s*: (.+)", cpuinfo)
+    hardware: dict[str, Any] = {
+        "cpu": model[1] if model else platform.processor() or platform.machine(),
+        "instruction_sets": [name for name in INSTRUCTION_SETS if name in cpuinfo.split()],
+        "cores": usable_cores(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+    if device != "cpu":
+        hardware |= {"gpu": Device(gpu_index(device)).describe(), "cuda_driver": call("cuDriverGetVersion")}
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {"hardware": hardware, "versions": versions}

@@ -1,9 +1,9 @@
-"""`mam-bench`'s job: engines beside PyTorch and the stock export, in one run."""
+"""`mam-bench`: time engines beside PyTorch and the stock exports, all in one run."""
 
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from calibration.reporter import Reporter
-from export import probes
 from export.provenance import find_checkpoint
 from mamnet import checkpoint, pretrained
 from mamnet.base import Network
@@ -20,14 +19,17 @@ from runtime.backends import Library
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 
-from .baselines import baselines, stock_network
+from .baselines import StockExport, baselines, stock_network
 from .contenders import Contender, Runner, cause_of
-from .machine import describe_machine, peak_tmacs
-from .macs import deployed_gmacs, parameters, reference_gmacs
-from .measure import Timing, start_afresh, take_turns
-from .results_check import ResultsCheck
+from .measure import Timing, describe_machine, measure_in_new_process, peak_tmacs, take_turns
+from .reference import deployed_gmacs, parameters, reference_gmacs
+from .verify import Verifier, probe_clips
 
 FORMAT = 1
+LARGEST_BATCH = 256
+CPU_RUNS = 10
+GPU_RUNS = 200
+SHIPPED_WEIGHTS = {"dinov2-small": pretrained.LITE, "resnet50": pretrained.STARTER}  # The keys are backbones.
 PUBLISHED = {
     "hardware": "i9-10900X and RTX 2080 Ti",
     "backbone": "resnet101",
@@ -53,131 +55,155 @@ def benchmark(
     library: Library | None = None,
     bars: bool = False,
 ) -> dict[str, Any]:
-    """The content of `mam-bench --json`. Latency and memory are those of a single clip."""
-    specs, reporter = [], Reporter(say, bars)
+    """Time engines beside the baselines, and compare every contender's maps with PyTorch's.
+
+    Args:
+        engines: Engine files that were exported from one checkpoint at one size.
+        ckpt: That checkpoint. By default it is the one that model.json names, or else the shipped weights.
+        batches: The batch sizes to measure FPS at. Latency and memory are always measured for one clip.
+        runs: How many times to time each contender. The default is 10 on a CPU and 200 on a GPU.
+        device: "cpu", "cuda" or "cuda:N". By default it is the device that `Engine` chooses for the first file.
+        compiled: Whether to include torch.compile on a GPU. It tunes its kernels for minutes.
+        memory: Whether to measure the time to open and the peak memory, in a new process for each row.
+        say: A function that is called with a sentence at the start of each step.
+        backbone_file: The encoder of the shipped weights, in place of the download.
+        library: "onnxruntime" or "openvino", to choose what runs the engines' ONNX files.
+        bars: Whether to show progress bars on standard error.
+
+    Returns:
+        The content of `mam-bench --json`. An engine that is outside its tolerance has `parity` false in its row.
+    """
+    specs, ours = [], []
     for path in engines:
         with Engine(path, device, library=library) as engine:
-            specs.append(engine.spec)
-            device = engine.device
+            spec, device = engine.spec, engine.device
+        specs.append(spec)
+        ours.append(
+            Contender(str(path), "engine", path, device, spec.precision, spec.network, ours=True, library=library)
+        )
     assert device
     if len({(spec.weights, spec.size) for spec in specs}) > 1:
         raise InputError("The engines differ in weights or size, so they share no baseline. Run them one by one.")
-    if not all(1 <= batch <= 256 for batch in batches):
-        raise InputError("A --batch is out of range. Give 1 to 256.")
-    spec, network = specs[0], _network(engines[0], specs[0], ckpt, backbone_file)
-    runs = runs or (10 if device == "cpu" else 200)
-    ours = [
-        Contender(str(path), "engine", path, device, s.precision, ours=True, library=library)
-        for path, s in zip(engines, specs, strict=True)
-    ]
-    own_specs = {contender.name: s for contender, s in zip(ours, specs, strict=True)}
-    for contender in [c for c in ours if c.path.suffix == ".pt2" and compiled and device != "cpu"]:
-        ours.append(replace(contender, name=f"{contender.name} (Inductor)", kind="inductor"))
-        own_specs[ours[-1].name] = own_specs[contender.name]
-    stock = stock_network(network)
-    stock_spec = Spec(spec.size, backbone=stock.backbone)
-    table = _Table(ResultsCheck(network, spec.size, stock), own_specs, stock_spec, reporter)
+    if not all(1 <= batch <= LARGEST_BATCH for batch in batches):
+        raise InputError(f"A --batch is out of range. Give 1 to {LARGEST_BATCH}.")
+    size, precisions = specs[0].size, {spec.precision for spec in specs}
+    runs = runs or (CPU_RUNS if device == "cpu" else GPU_RUNS)
+    compiled = compiled and device != "cpu"
+    if compiled:
+        programs = [contender for contender in ours if contender.path.suffix == ".pt2"]
+        ours += [replace(program, name=f"{program.name} (Inductor)", kind="inductor") for program in programs]
+
+    network = _load_network(engines[0], specs[0], ckpt, backbone_file)
+    paper = stock_network(network)
+    networks = {paper.name: paper, network.name: network}  # These are one entry unless the engines are lite.
+    table = _Table(networks, size, Reporter(say, bars))
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(stock, saved := Path(folder, "reference.pth"))
+        saved = {name: Path(folder, f"{name}.pth") for name in networks}
+        for name in networks:
+            checkpoint.save(networks[name], saved[name])
         for batch in sorted({1, *batches}):
             say(f"Preparing the baselines for a batch of {batch}.")
-            precisions = {s.precision for s in specs}
-            entrants = ours + baselines(
-                stock, replace(stock_spec, max_batch=batch), precisions, device, compiled, saved
-            )
-            clips = np.stack([probes.scene(spec.size, seed) for seed in range(batch)])
-            if compiled and device != "cpu":
-                torch.compiler.reset()  # After too many shapes, torch.compile would quietly run eagerly.
+            clips = probe_clips(size, batch)
+            contenders = list(ours)
+            for name in networks:
+                contenders += baselines(StockExport(networks[name], saved[name], clips), precisions, device, compiled)
+            if compiled:
+                torch.compiler.reset()  # After too many shapes, torch.compile would silently run eagerly.
             say(f"Timing {runs} runs each.")
-            table.time(entrants, clips, runs)
+            table.time(contenders, clips, runs)
             if batch == 1 and memory:
                 say("Opening each in a process of its own.")
-                table.measure_starts(entrants, clips)
+                table.measure_opening(contenders, clips)
     return {
         "mam_vsod_benchmark": FORMAT,
         **describe_machine(device),
         "device": device,
-        "network": spec.network,
-        "backbone": spec.backbone,
-        "stock": {"backbone": stock.backbone, "seeded": stock is not network},
-        "size": spec.size,
+        "network": specs[0].network,
+        "backbone": specs[0].backbone,
+        "stock": {"backbone": paper.backbone, "seeded": paper is not network},
+        "size": size,
         "runs": runs,
-        "peak_tmacs": _peak(device),
+        "peak_tmacs": peak_tmacs(device),
         "rows": list(table.rows.values()),
         "not_run": table.not_run,
         "published": PUBLISHED,
     }
 
 
-@dataclass
 class _Table:
-    """The rows so far. A baseline that fails costs only its own figures."""
+    """The results so far. A baseline that fails is listed in `not_run`, and the other contenders go on."""
 
-    check: ResultsCheck
-    own_specs: dict[str, Spec]
-    stock_spec: Spec
-    reporter: Reporter
-    rows: dict[str, dict[str, Any]] = field(default_factory=dict)
-    not_run: list[dict[str, Any]] = field(default_factory=list)
+    def __init__(self, networks: Mapping[str, Network], size: int, reporter: Reporter) -> None:
+        self.rows: dict[str, dict[str, Any]] = {}
+        self.not_run: list[dict[str, Any]] = []
+        self._reporter = reporter
+        self._verifier = Verifier(networks, size)
+        self._reference_specs = {name: Spec(size, network=name, backbone=networks[name].backbone) for name in networks}
 
-    def time(self, entrants: list[Contender], clips: np.ndarray, runs: int) -> None:
-        """A single clip comes first, and makes the rows. Larger batches add their FPS."""
-        batch, runners = len(clips), {}
+    def time(self, contenders: list[Contender], clips: np.ndarray, runs: int) -> None:
+        """Call this with a single clip first, which creates the rows. A larger batch only adds its FPS to them."""
+        batch = len(clips)
+        if batch > 1:
+            contenders = self._with_rows(contenders)
         with ExitStack() as stack:
-            for contender in (c for c in entrants if batch == 1 or c.name in self.rows):
+            runners = {}
+            for contender in contenders:
                 try:
                     runners[contender] = stack.enter_context(contender.open(clips))
                 except Exception as error:  # The libraries' errors share no base class.
-                    self._failed(contender, batch, error)
-            timings = take_turns(list(runners.values()), runs, self.reporter)
-            for (contender, runner), timing in zip(runners.items(), timings, strict=True):
+                    self._record_failure(contender, batch, error)
+            timings = take_turns(list(runners.values()), runs, self._reporter)
+            for contender, timing in zip(runners, timings, strict=True):
                 if isinstance(timing, Exception):
-                    self._failed(contender, batch, timing)
+                    self._record_failure(contender, batch, timing)
                     continue
                 if batch == 1:
-                    self.rows[contender.name] = self._row(contender, runner, timing)
-                self.rows[contender.name]["fps"][str(batch)] = 1000 * batch * CLIP_FRAMES / timing[0].median_ms
+                    self.rows[contender.name] = self._row(contender, runners[contender], timing)
+                self.rows[contender.name]["fps"][str(batch)] = 1000 * batch * CLIP_FRAMES / timing.host.median_ms
+
+    def measure_opening(self, contenders: list[Contender], clips: np.ndarray) -> None:
+        for contender in self._reporter.track(self._with_rows(contenders), "Processes"):
+            try:
+                self.rows[contender.name] |= measure_in_new_process(contender, clips)
+            except Exception as error:
+                self._reporter.say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
+
+    def _with_rows(self, contenders: list[Contender]) -> list[Contender]:
+        return [contender for contender in contenders if contender.name in self.rows]
 
     def _row(self, contender: Contender, runner: Runner, timing: Timing) -> dict[str, Any]:
-        own, (host, compute) = self.own_specs.get(contender.name), timing
+        spec = runner.engine.spec if contender.ours and runner.engine else self._reference_specs[contender.network]
         return {
-            "name": contender.name, "ours": contender.ours, "library": runner.library,
-            "precision": contender.precision, "model_mib": contender.path.stat().st_size / 2**20,
-            "parameters": parameters(own or self.stock_spec),
-            "gmacs": deployed_gmacs(own) if own else reference_gmacs(self.stock_spec),
-            "host_to_host": asdict(host), "compute": compute and asdict(compute), "fps": {},
-            **self.check.fields(contender, runner), "open_seconds": None, "peak_memory_mb": None,
-        }  # fmt: skip
+            "name": contender.name,
+            "ours": contender.ours,
+            "network": contender.network,
+            "library": runner.library,
+            "precision": contender.precision,
+            "allows_tf32": contender.allows_tf32,
+            "model_mib": contender.path.stat().st_size / 2**20,
+            "parameters": parameters(spec),
+            "gmacs": deployed_gmacs(spec) if contender.ours else reference_gmacs(spec),
+            "host_to_host": asdict(timing.host),
+            "compute": asdict(timing.compute) if timing.compute else None,
+            "fps": {},
+            **self._verifier.verify(contender, runner),
+            "open_seconds": None,
+            "peak_memory_mb": None,
+        }
 
-    def _failed(self, contender: Contender, batch: int, error: Exception) -> None:
-        if contender.required:
+    def _record_failure(self, contender: Contender, batch: int, error: Exception) -> None:
+        if contender.ours and contender.kind == "engine":  # The user named it, so the run is pointless without it.
             raise error
         self.not_run.append({"name": contender.name, "batch": batch, "cause": cause_of(error)})
 
-    def measure_starts(self, entrants: list[Contender], clips: np.ndarray) -> None:
-        for contender in self.reporter.track([c for c in entrants if c.name in self.rows], "Processes"):
-            try:
-                self.rows[contender.name] |= asdict(start_afresh(contender, clips))
-            except Exception as error:
-                self.reporter.say(f"The memory of {contender.name} was not measured. {cause_of(error)}")
 
-
-def _peak(device: str) -> float | None:
-    """None where PyTorch cannot measure it. Its rows then say why."""
-    if device != "cpu" and torch.cuda.is_available():
-        with suppress(RuntimeError):
-            return peak_tmacs(device)
-    return None
-
-
-def _network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> Network:
-    """From `ckpt`, or else from the checkpoint that the export's report names, or else the shipped weights."""
+def _load_network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> Network:
+    """Load `ckpt`, or else the checkpoint that the export's model.json names, or else the shipped weights."""
     if ckpt is None:
-        ckpt = find_checkpoint(engine, spec)
-        shipped = pretrained.LITE if spec.network == "lite" else pretrained.STARTER
-        if (ckpt and not ckpt.is_file()) or (ckpt is None and spec.network != "lite" and spec.backbone != "resnet50"):
-            raise InputError(f"The checkpoint that {engine} was made from is not at hand. Give it as --ckpt.")
-        ckpt = ckpt or shipped
+        named = find_checkpoint(engine, spec)
+        ckpt = named or SHIPPED_WEIGHTS.get(spec.backbone)
+        if ckpt is None or (named and not named.is_file()):
+            raise InputError(f"The checkpoint that {engine} was made from cannot be found. Give it as --ckpt.")
     network = pretrained.load_network(ckpt, backbone_file)
     if not checkpoint.digest(checkpoint.state_of(network)).startswith(spec.weights):
         raise InputError(f"{engine} was not made from {ckpt}. Give its checkpoint as --ckpt.")

@@ -1,4 +1,7 @@
+"""`mam-bench`."""
+
 import json
+import re
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
@@ -9,26 +12,55 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from benchmarks import contenders, speed
-from benchmarks.baselines import baselines
+from benchmarks import contenders, measure, speed
+from benchmarks.baselines import StockExport, baselines
 from benchmarks.cli import bench_main
 from benchmarks.contenders import Contender, Runner
 from benchmarks.measure import take_turns
-from benchmarks.results_check import ResultsCheck
-from benchmarks.tables import print_speed
+from benchmarks.tables import print_speed, speed_up
+from benchmarks.verify import Verifier
 from export.build import build
 from export.polygraphy_setup import import_polygraphy
-from export.second_opinion import Opinion
 from export.tracing import engine_file
 from mamnet import checkpoint
 from mamnet.network import MMN
 from runtime import BackendError, Engine
+from runtime.backends.cpu import CpuRunner
 from runtime.cuda.driver import has_gpu
 from runtime.spec import Spec, read_spec
 
-from .helpers import fails, invoke, noise, seeded_state
+from .helpers import ROOT, fails, invoke, noise, reference, seeded_state
 
 without_gpu = pytest.mark.skipif(has_gpu(), reason="is about machines without a GPU")
+
+
+class TinyNetwork(torch.nn.Module):
+    """It has one of each layer that the stock export treats specially, and is quick to export."""
+
+    name = "paper"
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.linear = torch.nn.Conv2d(3, 16, 3, padding=1), torch.nn.Linear(16, 16)
+        self.conv.weight.data[0] *= 1e-7  # Trained networks have such dead channels.
+        self.register_buffer("positions", torch.randn(1, 16, 48, 48))
+
+    def forward(self, clips):
+        x = self.conv(clips.flatten(0, 1).permute(0, 3, 1, 2) / 255).relu()
+        x = x + torch.nn.functional.interpolate(self.positions, (32, 32), mode="bicubic", antialias=True)  # As DINOv2.
+        x = self.linear(x.permute(0, 2, 3, 1))
+        return (x @ x.transpose(2, 3) / 16).mean(-1).reshape(clips.shape[:4]).sigmoid()
+
+
+@pytest.fixture
+def stock(tmp_path):
+    return StockExport(TinyNetwork(), tmp_path / "paper.pth", noise(1, 4, 32, 32))
+
+
+@pytest.fixture
+def no_baselines(monkeypatch):
+    monkeypatch.setattr(speed, "baselines", lambda *_: [])
 
 
 def test_the_table_and_its_record(exported, tmp_path):
@@ -50,7 +82,6 @@ def test_the_table_and_its_record(exported, tmp_path):
     assert (engine["parity"], pytorch["name"], stock["ours"]) == (True, "PyTorch FP32", False)
     assert engine["gmacs"] < stock["gmacs"]
     assert stock["error"]["max"] < 1e-3
-    assert engine["fps"]["1"] == pytest.approx(4000 / engine["host_to_host"]["median_ms"])
     assert set(engine["fps"]) == {"1", "2"}
     assert engine["peak_memory_mb"] > 40
     assert engine["open_seconds"] > 0
@@ -59,7 +90,65 @@ def test_the_table_and_its_record(exported, tmp_path):
     assert record["versions"]["torch"] in torch.__version__
 
 
-def test_wrong_results_and_a_wrong_checkpoint_fail(exported, small_ckpt, tmp_path):
+def test_an_engine_that_takes_2_ms_a_frame_has_500_fps_at_any_batch_size(exported, no_baselines, monkeypatch):
+    frames = []
+
+    def submit(self, inputs, outputs, real=CpuRunner.submit):
+        frames.append(np.prod(inputs["clips"].shape[:2]))
+        return real(self, inputs, outputs)
+
+    def seconds(work):
+        frames.clear()
+        work()
+        return 0.002 * sum(frames)
+
+    monkeypatch.setattr(CpuRunner, "submit", submit)
+    monkeypatch.setattr(measure, "seconds", seconds)
+    result = speed.benchmark([exported(size=32) / "model.onnx"], batches=[3], runs=1, device="cpu", memory=False)
+    (row,) = result["rows"]
+    assert row["fps"] == pytest.approx({"1": 500, "3": 500})
+    assert row["host_to_host"]["median_ms"] == pytest.approx(8)
+
+
+def test_a_lite_engine_is_timed_beside_stock_lite_and_the_papers_network(
+    exported, lite_ckpt, small_ckpt, monkeypatch, capsys
+):
+    def with_one_stock_export(stock, *options):  # The paper's own is tested above.
+        if stock.network.name == "lite":
+            return baselines(stock, *options)
+        return [Contender("PyTorch FP32", "eager", stock.checkpoint, "cpu")]
+
+    monkeypatch.setattr(speed, "stock_network", lambda network: checkpoint.load(small_ckpt))
+    monkeypatch.setattr(speed, "baselines", with_one_stock_export)
+    path = exported(ckpt=lite_ckpt, motion=True, max_batch=2, backend="auto") / "model.onnx"
+    result = speed.benchmark([path], runs=1, device="cpu", memory=False)
+    assert [(row["name"], row["network"]) for row in result["rows"][:4]] == [
+        (str(path), "lite"),
+        ("PyTorch FP32", "paper"),
+        ("PyTorch FP32 (lite)", "lite"),
+        ("Stock FP32, ONNX Runtime (lite)", "lite"),
+    ]
+    engine, paper, _, stock, *_ = result["rows"]
+    assert engine["parity"]
+    assert max(row["error"]["max"] for row in (paper, stock)) < 1e-3  # Each is compared with its own network.
+    assert stock["parameters"] == pytest.approx(engine["parameters"], rel=1e-3) != paper["parameters"]
+
+    for row, milliseconds in ((engine, 10), (stock, 15), (paper, 60)):
+        row["host_to_host"]["median_ms"] = milliseconds
+    print_speed(result | {"rows": [engine, stock, paper]})
+    lines = capsys.readouterr().out.splitlines()
+    speed_ups = [match[1].split() for line in lines if (match := re.search(r" / \S+((?: +\d\.\d\d)+) ", line))]
+    assert speed_ups == [["1.50", "6.00"], ["1.00", "4.00"], ["1.00"]]
+
+
+def test_a_record_from_before_the_lite_baselines_still_prints(capsys):
+    record = json.loads((ROOT / "docs/results/cpu-lite.json").read_text())
+    print_speed(record)
+    assert f"{speed_up(record['rows'][0], record['rows']):.2f}" == "6.15"
+    assert " 6.15 " in capsys.readouterr().out
+
+
+def test_wrong_results_and_a_wrong_checkpoint_fail(exported, small_ckpt, no_baselines, tmp_path):
     path = shutil.copy(exported(size=32) / "model.onnx", tmp_path)
     assert "Give it as --ckpt" in fails(bench_main, "--engine", path)
     torch.save(seeded_state("resnet18", seed=2), tmp_path / "other.pth")
@@ -78,7 +167,7 @@ def test_contenders_take_turns_after_a_warm_up():
     runners = [
         Runner("", None, lambda name=name: order.append(name), iter([9.0] * 5 + [1, 3]).__next__) for name in "ab"
     ]
-    assert [compute.median_ms for _, compute in take_turns(runners, 2)] == [2000, 2000]
+    assert [timing.compute.median_ms for timing in take_turns(runners, 2)] == [2000, 2000]
     assert "".join(order) == "ab" * 7
 
 
@@ -89,15 +178,17 @@ def test_a_baseline_that_fails_is_a_row_that_says_why(exported, monkeypatch, cap
 
         return call
 
-    def field(network, spec, precisions, device, compiled, ckpt):
-        eager = Contender("PyTorch FP32", "eager", ckpt, device)
+    failures = iter(["", "The GPU is full."])  # One for each batch size.
+
+    def failing_baselines(stock, precisions, device, compiled):
+        eager = Contender("PyTorch FP32", "eager", stock.checkpoint, device)
         return [
-            replace(eager, failure="The GPU is full." if spec.max_batch > 1 else ""),
+            replace(eager, failure=next(failures)),
             replace(eager, name="torch.compile", kind="compiled"),
             replace(eager, name="PyTorch on CUDA", device="cuda:0"),
         ]
 
-    monkeypatch.setattr(speed, "baselines", field)
+    monkeypatch.setattr(speed, "baselines", failing_baselines)
     monkeypatch.setattr(torch, "compile", compiled_lazily)
     monkeypatch.setattr(torch.version, "cuda", None)
     result = speed.benchmark(
@@ -117,25 +208,55 @@ def test_a_baseline_that_fails_is_a_row_that_says_why(exported, monkeypatch, cap
     assert "model.onnx" in capsys.readouterr().out
 
 
-def test_nothing_stands_in_for_a_tensorrt_that_cannot_build(small_ckpt, tmp_path, monkeypatch):
-    def no_builder(device):
-        raise BackendError(f"No builder on {device}.")
-
-    monkeypatch.setattr("benchmarks.baselines.find_builder", no_builder)
+@without_gpu
+def test_nothing_stands_in_for_a_tensorrt_that_cannot_build(stock, tmp_path, monkeypatch):
+    pytest.importorskip("tensorrt_rtx")  # It would build a plan if it were not asked for that GPU.
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
-    monkeypatch.setattr("benchmarks.stock.export_stock", lambda *_: {"fp16": tmp_path / "stock.onnx"})
-    *_, plan, polygraphy, onnxruntime = baselines(None, Spec(32), {"fp16"}, "cuda:1", True, small_ckpt)
-    assert [(contender.name, contender.failure) for contender in (plan, polygraphy, onnxruntime)] == [
-        ("Stock FP16, TensorRT", "No builder on cuda:1."),
-        ("Stock FP16, TensorRT in Polygraphy", "No builder on cuda:1."),
+    monkeypatch.setattr(stock, "onnx_file", lambda *_: tmp_path / "stock.onnx")
+    *_, plan, polygraphy, onnxruntime = baselines(stock, {"fp16"}, "cuda:1", True)
+    assert [(row.name, row.failure.partition(" (")[0]) for row in (plan, polygraphy, onnxruntime)] == [
+        ("Stock FP16, TensorRT", "No NVIDIA GPU can be used here"),
+        ("Stock FP16, TensorRT in Polygraphy", "No NVIDIA GPU can be used here"),
         ("Stock FP16, ONNX Runtime", ""),
     ]
 
 
-def test_on_a_gpu_each_precision_has_its_own_stock_plan(small_ckpt, monkeypatch):
-    monkeypatch.setattr("benchmarks.baselines._plan", lambda graph, device: Path())
-    field = baselines(None, Spec(32), {"fp32", "int8"}, "cuda:0", False, small_ckpt)
-    assert [c.name for c in field if c.name.endswith("TensorRT")] == ["Stock FP16, TensorRT", "Stock FP32, TensorRT"]
+def test_on_a_gpu_each_precision_has_its_own_stock_plan(stock, monkeypatch):
+    monkeypatch.setattr(stock, "plan", lambda precision, device: Path(precision))
+    monkeypatch.setattr(stock, "onnx_file", lambda *_: Path())
+    plans = [row for row in baselines(stock, {"fp32", "int8"}, "cuda:0", False) if row.name.endswith("TensorRT")]
+    assert [(row.name, row.path.name, row.precision, row.allows_tf32) for row in plans] == [
+        ("Stock FP16, TensorRT", "fp16", "fp16", True),
+        ("Stock FP32 with TF32, TensorRT", "fp32", "fp32", True),
+        ("Stock INT8, TensorRT", "int8", "int8", True),
+    ]
+
+
+@without_gpu
+def test_the_stock_int8_plan_is_built_with_tensorrts_defaults_from_symmetric_int8(stock, monkeypatch):
+    trt = pytest.importorskip("tensorrt_rtx")
+    tf32 = []
+
+    def build_network(builder, network, config, real=trt.Builder.build_serialized_network):
+        tf32.append(config.get_flag(trt.BuilderFlag.TF32))
+        return real(builder, network, config)
+
+    monkeypatch.setattr(trt.Builder, "build_serialized_network", build_network)
+    assert read_spec(stock.plan("int8", None)).precision == "int8"
+    assert tf32 == [True]
+
+    path = stock.onnx_file("int8", "gpu")
+    conv, linear, attention = (node for node in ir.load(path).graph if node.op_type in ("Conv", "MatMul"))
+    for value in (*conv.inputs[:2], *linear.inputs):
+        _, scale, zero_point = value.producer().inputs
+        assert (value.producer().op_type, value.dtype) == ("DequantizeLinear", ir.DataType.FLOAT16)
+        assert scale.const_value.numpy().all()
+        assert (zero_point.dtype, zero_point.const_value.numpy().any()) == (ir.DataType.INT8, False)
+    assert "DequantizeLinear" not in [value.producer().op_type for value in attention.inputs]
+    clips = noise(1, 4, 32, 32)
+    with Engine(path, "cpu") as engine, torch.no_grad():
+        expected = stock.network(torch.from_numpy(clips)).numpy()
+        assert np.abs(engine(clips) - expected).mean() < 0.1 * expected.std()
 
 
 def test_pytorch_fp32_is_not_tf32(small_ckpt, monkeypatch):
@@ -169,18 +290,23 @@ def test_the_polygraphy_row(toy, tmp_path, monkeypatch):
         np.testing.assert_allclose(runner.maps(), engine(clips), atol=1e-6)
 
 
-def test_a_plan_that_is_wrong_only_in_a_batch_fails_and_gets_a_second_opinion(
-    exported, small_ckpt, tmp_path, monkeypatch
-):
-    class WrongInBatches(Engine):
-        def __call__(self, clips):
-            return super().__call__(clips)[::-1]
+@without_gpu
+def test_a_plan_that_is_wrong_only_at_its_largest_batch_fails_and_goes_to_polygraphy(small_ckpt, tmp_path):
+    spec = Spec(32, max_batch=3, motion=True)
 
-    def ask(plan, onnx, spec, device, case, folder):
-        return Opinion(False, f"{len(case.inputs['clips'])} clips in {folder.name}")
+    def run(inputs):
+        clips = inputs["clips"]
+        maps = {"saliency": reference(small_ckpt, clips), "motion": reference(small_ckpt, clips, motion=True)}
+        if len(clips) == spec.max_batch:
+            maps["saliency"] = maps["saliency"][::-1]
+        return maps | {"check": np.zeros(spec.outputs["check"].at(len(clips)))}
 
-    monkeypatch.setattr("benchmarks.results_check.ask_polygraphy", ask)
     contender = Contender("ours", "engine", tmp_path / "model.plan", "cuda:0", ours=True)
-    with WrongInBatches(exported(motion=True, max_batch=2) / "model.onnx", "cpu") as engine:
-        fields = ResultsCheck(checkpoint.load(small_ckpt), 64).fields(contender, Runner("", None, None, engine=engine))
-    assert (fields["parity"], fields["second_opinion"]) == (False, "2 clips in model.failed")
+    contender.path.write_text("Not a plan.")
+    with Engine(CpuRunner(spec, "tensorrt_rtx 1.7", run)) as engine:
+        verifier = Verifier({"paper": checkpoint.load(small_ckpt)}, spec.size)
+        fields = verifier.verify(contender, Runner("", None, None, engine=engine))
+    assert fields["parity"] is False
+    assert "model.failed" in fields["second_opinion"]
+    (inputs,) = pytest.importorskip("polygraphy.json").load_json(str(tmp_path / "model.failed/inputs.json"))
+    assert len(inputs["clips"]) == spec.max_batch

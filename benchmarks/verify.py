@@ -1,0 +1,70 @@
+"""Comparing each benchmarked contender's maps with those of its reference network in PyTorch."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from export import parity, probes
+from export.checks import reference_maps, torch_engine
+from export.deploy import deploy
+from export.evidence import evidence_folder
+from export.second_opinion import ask_polygraphy, make_case
+from mamnet.base import Network
+from runtime import Engine
+from runtime.spec import PLAN_SUFFIXES
+
+from .contenders import Contender, Runner
+
+
+def probe_clips(size: int, batch: int) -> np.ndarray:
+    """A batch of synthetic clips. They all differ, so that a mix-up between clips shows."""
+    return np.stack([probes.scene(size, seed) for seed in range(batch)])
+
+
+class Verifier:
+    """`networks` has the reference network for each name that a contender's `network` can be."""
+
+    def __init__(self, networks: Mapping[str, Network], size: int) -> None:
+        self._networks = networks
+        self._size = size
+        self._expected = cache(self._run_reference)
+
+    def verify(self, contender: Contender, runner: Runner) -> dict[str, Any]:
+        """Return a row's `error`, and its `parity`: whether our engine is within its tolerance. A baseline has none.
+
+        The runner must have been opened on the first probe clip.
+        """
+        engine = runner.engine
+        if not contender.ours or engine is None:
+            error = parity.compare({"saliency": runner.maps()}, self._expected(contender.network, 1))
+            return {"error": asdict(error), "parity": None}
+        spec, errors = engine.spec, {}
+        # One clip and a full batch each have their own kernels and their own CUDA graph.
+        for batch in sorted({1, spec.max_batch}):
+            expected = self._expected(contender.network, batch, spec.stream, spec.motion)
+            errors[batch] = parity.compare(parity.maps_of(engine, probe_clips(self._size, batch)), expected)
+            if not errors[batch].within(spec):
+                fields = {"error": asdict(errors[batch]), "parity": False}
+                if contender.path.suffix.lower() in PLAN_SUFFIXES:
+                    fields["second_opinion"] = self._run_in_polygraphy(contender, engine, batch, expected)
+                return fields
+        return {"error": asdict(errors[1]), "parity": True}
+
+    def _run_reference(self, name: str, batch: int, stream: bool = False, motion: bool = False) -> parity.Maps:
+        network = self._networks[name].streamed() if stream else self._networks[name]
+        # Run one clip at a time, because a large batch would take many gigabytes.
+        results = [reference_maps(network, clip[None], motion) for clip in probe_clips(self._size, batch)]
+        return {output: np.concatenate([maps[output] for maps in results]) for output in results[0]}
+
+    def _run_in_polygraphy(self, contender: Contender, engine: Engine, batch: int, expected: parity.Maps) -> str:
+        """Run a failed plan in NVIDIA's own tool, and say whether the plan or our runtime is at fault."""
+        spec = replace(engine.spec, built_by=engine.backend.library)  # Another tool's plan does not name its builder.
+
+        def on_cpu() -> Engine:
+            return torch_engine(deploy(self._networks[contender.network], spec.size, spec.motion, spec.stream), spec)
+
+        case = make_case(spec, probe_clips(self._size, batch), expected, on_cpu)
+        return ask_polygraphy(contender.path, None, spec, contender.device, case, evidence_folder(contender.path)).text
