@@ -1,18 +1,21 @@
 """Every GPU back end on a real GPU. A back end whose library is missing is skipped."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from mamnet import checkpoint
 from runtime import Engine, InputError
 from runtime.backends.opening import open_backend
 from runtime.backends.tensorrt.libraries import installed, library
-from runtime.cuda import recycler
 from runtime.cuda.driver import Device
+from runtime.cuda.memory import RECLAIM_BLOCKS
 from runtime.images import resize
 from runtime.resizing import resizer_for
 
@@ -22,6 +25,8 @@ from .helpers import ball, golden, kept, noise, reference
 pytestmark = pytest.mark.gpu
 
 FILES = {"torch": "model.pt2", "onnx": "model.onnx", "tensorrt": "model.plan"}
+WITHOUT_NVENC = (80, 90, 100, 103)  # The compute capabilities of the A100, H100, B200 and B300, which only decode.
+JETSONS = (72, 87, 110)  # FFmpeg cannot reach their codecs through NVENC and NVDEC.
 
 
 @pytest.fixture(params=FILES)
@@ -50,6 +55,33 @@ def test_stream_engine(engine_file, small_ckpt):
     frames = noise(9, 64, 64)
     with Engine(engine_file(stream=True), "cuda") as engine:
         np.testing.assert_allclose(list(engine.stream(frames)), reference(small_ckpt, frames[None])[0], atol=1e-4)
+
+
+@pytest.fixture
+def lite(request):
+    """The checkpoint that `make gpu` names, which has the real weights if it could get them, or else a seeded one."""
+    pytest.importorskip("timm")
+    given = os.environ.get("MAM_TEST_LITE")
+    return Path(given) if given else request.getfixturevalue("lite_ckpt")
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_lite_at_every_batch_size(engine_file, lite, fp16):
+    clips = np.array([[ball(4 * seed + t, 288, 288, seed)[0] for t in range(4)] for seed in range(3)])
+    saliency, motion = reference(lite, clips), reference(lite, clips, motion=True)
+    with Engine(engine_file(ckpt=lite, size=288, fp16=fp16, motion=True, max_batch=3), "cuda") as engine:
+        for batch in (3, 1, 2):
+            for run, expected in ((engine, saliency), (engine.motion, motion)):
+                error = np.abs(run(clips[-batch:]) - expected[-batch:])
+                assert (error.mean() if fp16 else error.max()) <= 1e-3
+
+
+def test_lites_stream_engine(engine_file, lite):
+    frames = np.array([ball(t, 288, 288)[0] for t in range(9)])
+    with torch.no_grad():
+        expected = checkpoint.load(lite).streamed()(torch.from_numpy(frames)[None])[0].numpy()
+    with Engine(engine_file(ckpt=lite, size=288, fp16=True, stream=True), "cuda") as engine:
+        assert np.abs(list(engine.stream(frames)) - expected).mean() <= 1e-3
 
 
 def test_many_threads_on_two_engines(small, small_ckpt):
@@ -126,7 +158,7 @@ def test_engines_open_and_close_while_another_runs(small, small_ckpt, caplog):
 
 
 def test_a_dropped_result_is_not_reused_while_the_callers_stream_has_yet_to_read_it(small):
-    clips = noise(3 * recycler.RECLAIM_BLOCKS, 4, 64, 64)
+    clips = noise(3 * RECLAIM_BLOCKS, 4, 64, 64)
     resident, slow, copies = torch.from_numpy(clips).cuda(), torch.cuda.Stream(), []
     with Engine(small, "cuda") as engine:
         for clip in resident:
@@ -206,7 +238,7 @@ def test_a_cut_in_a_gpu_clip_is_found_as_in_a_host_clip(small, small_ckpt):
 
 @pytest.mark.parametrize("module", installed())
 def test_another_tools_plan_opens_beside_model_json(exported, small_ckpt, tmp_path, module):
-    """Built as trtexec builds: one profile, and no description."""
+    """Built as trtexec builds: with one profile, and without our metadata."""
     folder, clips = exported(motion=True, max_batch=2), noise(2, 4, 64, 64)
     trt, logger = library(module).trt, library(module).logger
     builder = trt.Builder(logger)
@@ -223,8 +255,11 @@ def test_another_tools_plan_opens_beside_model_json(exported, small_ckpt, tmp_pa
             assert np.abs(engine(batch) - reference(small_ckpt, batch)).mean() < 1e-3  # TF32 is on by default.
 
 
-def test_a_video_goes_through_the_gpus_codecs(small, tmp_path):
+def test_a_video_goes_through_the_gpus_codecs(small, tmp_path, caplog):
     pytest.importorskip("av")
+    architecture = Device(0).architecture
+    if architecture in JETSONS:
+        pytest.skip("FFmpeg cannot use a Jetson's codecs")
     from runtime.video.job import process
     from runtime.video.settings import Settings
 
@@ -232,6 +267,12 @@ def test_a_video_goes_through_the_gpus_codecs(small, tmp_path):
 
     video = write_video(tmp_path / "a.mp4", balls(20, width=320, height=240))
     with Engine(small, "cuda") as engine:
-        for name, hardware in [("gpu.mp4", True), ("cpu.mp4", False)]:
-            assert process(video, tmp_path / name, engine, Settings(hardware=hardware)) == 20
+        assert process(video, tmp_path / "gpu.mp4", engine, Settings(hardware=True)) == 20
+        fallbacks = [message for message in map(str.lower, caplog.messages) if "software" in message]
+        assert process(video, tmp_path / "cpu.mp4", engine, Settings(hardware=False)) == 20
+    has_nvenc = architecture not in WITHOUT_NVENC
+    assert not [message for message in fallbacks if has_nvenc or "decod" in message or "nvdec" in message]
+    # The software encoder writes its name into the stream.
+    assert b"x264 - core" in (tmp_path / "cpu.mp4").read_bytes()
+    assert (b"x264 - core" in (tmp_path / "gpu.mp4").read_bytes()) != has_nvenc
     assert np.abs(read_video(tmp_path / "gpu.mp4").astype(int) - read_video(tmp_path / "cpu.mp4")).mean() < 3

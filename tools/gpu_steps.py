@@ -1,13 +1,19 @@
-"""The steps of gpu_suite.py, which starts this module once for each. A step puts what it finds into `run.results`."""
+"""The steps of gpu_suite.py, which runs this module once for each step. A step puts its figures into `run.results`.
+
+Each step imports what it needs itself, so that a missing library affects only the steps that use it.
+"""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
-import time
 import traceback
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -15,39 +21,32 @@ from xml.etree import ElementTree
 
 import cv2
 import numpy as np
-import torch
 
-from benchmarks.contenders import cause_of
-from benchmarks.machine import describe_machine
-from benchmarks.speed import benchmark
-from benchmarks.tables import print_speed
-from export import parity, probes
-from export.checks import reference_maps
-from export.options import Options
-from export.pipeline import export_model
-from mamnet import checkpoint
-from runtime import AccuracyError, BackendError, Engine, InputError
-from runtime.backends.pytorch import _load
-from runtime.backends.pytorch.fusion import fuse_convolutions
-from runtime.backends.tensorrt.libraries import installed
+from benchmarks.contenders import cause_of, seconds
+from runtime import AccuracyError, BackendError, Engine, InputError, MamError
 from runtime.clips import CLIP_FRAMES
 from runtime.files import write_json
-from runtime.images import resize
-from runtime.video.stills.reader import read_still
-
-from .gpu_subjects import SUBJECTS
 
 FILES = {"tensorrt": "model.plan", "onnx": "model.onnx", "torch": "model.pt2"}
-MOST_REAL_CLIPS = 8
+MAX_MEAN_ERROR = 1e-3  # For any real frame in FP16.
+MAX_REAL_CLIPS = 8
+FULL_HD = (1920, 1080)
+LITE_VARIABLE = "MAM_TEST_LITE"  # It gives tests/test_gpu.py the path of the lite checkpoint to use.
 
 
 class Skipped(Exception):
-    """The step does not apply to this machine."""
+    """The step cannot run on this machine. The message says why."""
+
+
+def skip_without(*modules: str) -> None:
+    for module in modules:
+        if not find_spec(module):
+            raise Skipped(f"The module {module} is not installed.")
 
 
 @dataclass
 class Run:
-    """The suite's options. Its steps share the folder `work`, so each engine is exported once."""
+    """The suite's options, and the network under test. The steps share the folder `work`, so each export runs once."""
 
     subject: str
     work: str
@@ -57,59 +56,128 @@ class Run:
     runs: int | None
     frames: str | None
     tests: str
+    backbone_file: str | None
+    video_frames: int
     results: dict[str, Any] = field(default_factory=dict)
 
-    @property
     def checkpoint(self) -> Path:
+        """Write the subject's checkpoint unless an earlier step has, and note in the results which weights it has."""
+        import torch
+
         path = Path(self.work, f"{self.subject}.pth")
-        if not path.exists():
-            SUBJECTS[self.subject].write_checkpoint(draft := path.with_name("draft.pth"))
-            draft.replace(path)
+        note = path.with_suffix(".txt")  # This is written last, so it shows that the checkpoint is complete.
+        if not note.exists():
+            state, origin = _lite_weights(self.backbone_file) if self.subject == "lite" else _paper_weights()
+            torch.save(state, path)
+            note.write_text(origin, encoding="utf-8")
+        self.results["weights"] = note.read_text(encoding="utf-8")
         return path
 
-    def why_not(self, backend: str) -> str | None:
-        """The reason why this machine does not have the back end."""
-        if backend == "tensorrt":
-            return "It needs a GPU." if self.device == "cpu" else None if installed() else "TensorRT is not installed."
-        if backend == "onnx":
-            try:
-                import onnxruntime
-            except ImportError:
-                return "ONNX Runtime is not installed."
-            if self.device != "cpu" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-                return "This ONNX Runtime has no CUDA support."
-        return None
-
     def export(self, backend: str, variant: str = "fp16", **options: Any) -> Path:
-        if reason := self.why_not(backend):
-            raise Skipped(reason)
+        """Export the subject in FP16 with these further options, unless an earlier step has exported this `variant`."""
+        self._skip_without_backend(backend)
+        from export.options import Options
+        from export.pipeline import export_model
+
+        ckpt = self.checkpoint()
         folder = Path(self.work, f"{self.subject}-{backend}-{variant}")
         if not (folder / "model.json").exists():
             if options.get("int8") or options.get("share_deep"):
-                # Seeded weights say nothing about accuracy, so the gate is open.
-                options |= {"calib": [self._footage()], "tolerance": 1}
+                # Synthetic footage says nothing about accuracy, so let the accuracy gate pass anything.
+                options |= {"calib": [self._write_footage()], "tolerance": 1}
             settings = {"fp16": True, "max_batch": max(self.batch), "size": self.size, "device": self.device}
-            export_model(Options(self.checkpoint, folder, backend=backend, **settings | options), print)
+            export_model(Options(ckpt=ckpt, out=folder, backend=backend, **settings | options), print)
         self.results.setdefault("exports", {})[folder.name] = json.loads((folder / "model.json").read_bytes())["files"]
         return folder / FILES[backend]
 
-    def _footage(self) -> Path:
-        for seed in range(4):
-            (video := Path(self.work, "footage", str(seed))).mkdir(parents=True, exist_ok=True)
-            for t, frame in enumerate(probes.scene(self.size, seed)):
-                cv2.imwrite(str(video / f"{t}.png"), frame)
-        return video.parent
-
     def bench(self, *engines: Path, compiled: bool = False) -> None:
+        from benchmarks.speed import benchmark
+        from benchmarks.tables import print_speed
+
         result = benchmark(engines, None, self.batch, self.runs, self.device, compiled, memory=False, say=print)
         self.results["benchmark"] = result
         print_speed(result)
-        if missed := [row["name"] for row in result["rows"] if row["parity"] is False]:
+        missed = [row["name"] for row in result["rows"] if row["parity"] is False]
+        if missed:
             raise AccuracyError(f"{', '.join(missed)} is too far from PyTorch.")
+
+    def on_each_backend(self, measure: Callable[[Engine], dict[str, Any]]) -> None:
+        """Record what `measure` returns for each back end's FP16 engine. One that fails does not stop the others."""
+        for backend in FILES:
+            try:
+                with Engine(self.export(backend), self.device) as engine:
+                    self.results[backend] = measure(engine)
+            except Skipped as reason:
+                self.results[backend] = {"skipped": str(reason)}
+            except Exception as error:
+                traceback.print_exc()
+                self.results[backend] = {"failed": cause_of(error)}
+        failed = [backend for backend in FILES if "failed" in self.results[backend]]
+        if failed:
+            raise MamError(f"It failed on {', '.join(failed)}. {self.results[failed[0]]['failed']}")
+        if all("skipped" in self.results[backend] for backend in FILES):
+            raise Skipped(self.results["torch"]["skipped"])
+
+    def synthetic_clips(self, count: int) -> np.ndarray:
+        from benchmarks.verify import probe_clips
+
+        return probe_clips(self.size, count)
+
+    def _skip_without_backend(self, backend: str) -> None:
+        if backend == "torch":
+            return
+        if backend == "tensorrt" and not _has_tensorrt():
+            raise Skipped("TensorRT is not installed.")
+        if backend == "tensorrt" and self.device == "cpu":
+            raise Skipped("It needs a GPU.")
+        skip_without("onnx", "onnxscript", "onnxruntime")
+        from runtime.backends.onnxruntime import has_cuda
+
+        if backend == "onnx" and self.device != "cpu" and not has_cuda():
+            raise Skipped("This ONNX Runtime has no CUDA support.")
+
+    def _write_footage(self) -> Path:
+        footage = Path(self.work, "footage")
+        for number, clip in enumerate(self.synthetic_clips(4)):
+            video = footage / str(number)
+            video.mkdir(parents=True, exist_ok=True)
+            for index, frame in enumerate(clip):
+                cv2.imwrite(str(video / f"{index}.png"), frame)
+        return footage
+
+
+def _has_tensorrt() -> bool:
+    return bool(find_spec("tensorrt") or find_spec("tensorrt_rtx"))
+
+
+def _paper_weights() -> tuple[dict[str, Any], str]:
+    import torch
+
+    from tests.golden import seeded
+
+    return {key: torch.from_numpy(value) for key, value in seeded.weights(1).items()}, "seeded"
+
+
+def _lite_weights(backbone_file: str | None) -> tuple[dict[str, Any], str]:
+    """The shipped weights if their encoder can be had, because only they give DINOv2's real activations."""
+    skip_without("timm")
+    from mamnet import checkpoint, pretrained
+    from tests.seeded_lite import seeded_lite_state
+
+    try:
+        network = pretrained.load_network(None, Path(backbone_file) if backbone_file else None)
+    except MamError as error:
+        if backbone_file:
+            raise
+        return seeded_lite_state(), f"seeded, because the real ones cannot be loaded. {error}"
+    return checkpoint.state_of(network), "real"
 
 
 def machine(run: Run) -> None:
-    run.results |= describe_machine()  # The versions matter most where the GPU cannot be reached.
+    """Record the GPU, its driver and the libraries' versions."""
+    from benchmarks.measure import describe_machine
+
+    run.results |= describe_machine()  # Record the versions first, because they matter most if the GPU then fails.
     if shutil.which("nvidia-smi"):
         query = "--query-gpu=name,compute_cap,driver_version,memory.total,memory.used,power.limit"
         subprocess.run(["nvidia-smi", query, "--format=csv"])
@@ -117,10 +185,14 @@ def machine(run: Run) -> None:
 
 
 def tests(run: Run) -> None:
-    chosen = " and ".join(f"({part})" for part in (run.tests, "" if installed() else "not tensorrt") if part)
+    """Run the GPU tests, with the same lite weights as the other steps."""
+    environment = os.environ | ({LITE_VARIABLE: str(run.checkpoint())} if find_spec("timm") else {})
+    conditions = [run.tests, "" if _has_tensorrt() else "not tensorrt"]
+    selection = " and ".join(f"({condition})" for condition in conditions if condition)
     record = Path(run.work, "tests.xml")
-    command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-v", "--tb=short", "-k", chosen]
-    status = subprocess.run([*command, f"--junitxml={record}", f"--basetemp={run.work}/tests"]).returncode
+    command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-v", "--tb=short", "-k", selection]
+    command += [f"--junitxml={record}", f"--basetemp={run.work}/tests"]
+    status = subprocess.run(command, env=environment).returncode
     if not record.exists():
         raise BackendError(f"pytest ended with exit status {status}, and left no results.")
     outcomes = {}
@@ -135,86 +207,93 @@ def tests(run: Run) -> None:
         raise Skipped("Every test was skipped, as they are without a GPU.")
 
 
-def real_clips(folder: Path, size: int) -> np.ndarray:
-    """The first clip of each folder of frames. Where there are JPEG files, the PNG files are taken for masks."""
+def find_videos(folder: Path) -> list[list[Path]]:
+    """The frames in each subfolder that has enough for a clip. If there are JPEG files, PNG files count as masks."""
     files = sorted(folder.rglob("*"))
-    pictures = [path for path in files if path.suffix.lower() in (".jpg", ".jpeg")]
-    videos: dict[Path, list[Path]] = {}
-    for path in pictures or [path for path in files if path.suffix.lower() == ".png"]:
-        videos.setdefault(path.parent, []).append(path)
-    clips = [paths[:CLIP_FRAMES] for paths in videos.values() if len(paths) >= CLIP_FRAMES][:MOST_REAL_CLIPS]
-    if not clips:
+    jpegs = [path for path in files if path.suffix.lower() in (".jpg", ".jpeg")]
+    by_folder: dict[Path, list[Path]] = {}
+    for path in jpegs or [path for path in files if path.suffix.lower() == ".png"]:
+        by_folder.setdefault(path.parent, []).append(path)
+    videos = [paths for paths in by_folder.values() if len(paths) >= CLIP_FRAMES]
+    if not videos:
         raise InputError(f"No folder in {folder} holds {CLIP_FRAMES} JPEG or PNG frames. Give another as --frames.")
-    return np.array([[resize(read_still(path), size, size) for path in clip] for clip in clips])
+    return videos
+
+
+def read_frame(path: Path, size: tuple[int, int]) -> np.ndarray:
+    image = cv2.imread(str(path))
+    if image is None:
+        raise InputError(f"{path} is not a readable image. Replace or remove it.")
+    return cv2.resize(cv2.cvtColor(image, cv2.COLOR_BGR2RGB), size)
+
+
+def real_clips(folder: Path, size: int) -> np.ndarray:
+    videos = find_videos(folder)[:MAX_REAL_CLIPS]
+    return np.array([[read_frame(path, (size, size)) for path in video[:CLIP_FRAMES]] for video in videos])
+
+
+def reference_maps(ckpt: Path, clips: np.ndarray) -> np.ndarray:
+    import torch
+
+    from mamnet import checkpoint
+
+    with torch.no_grad():
+        return checkpoint.load(ckpt)(torch.from_numpy(clips)).numpy()
 
 
 def frames(run: Run) -> None:
-    """Real frames through each back end's FP16 engine, singly and as a batch. No frame's mean error may pass 1e-3."""
+    """Compare each back end with PyTorch on real frames, both clip by clip and as a batch."""
     if not run.frames:
         raise Skipped("No folder of frames was given.")
     clips = real_clips(Path(run.frames), run.size)
-    expected = reference_maps(checkpoint.load(run.checkpoint), clips, motion=False)["saliency"]
-    run.results |= {"clips": len(clips), "limit": parity.FP16_MEAN}
-    failed = []
-    for backend in FILES:
-        try:
-            with Engine(run.export(backend), run.device) as engine:
-                gaps = np.abs(np.array([engine(clips), [engine(clip) for clip in clips]]) - expected)
-            worst = float(gaps.mean((-2, -1)).max())
-            run.results[backend] = {"worst_mean_error": worst, "largest_error": float(gaps.max())}
-            if not worst <= parity.FP16_MEAN:
-                failed.append(backend)
-        except Skipped as reason:
-            run.results[backend] = {"skipped": str(reason)}
-        except Exception as error:
-            traceback.print_exc()
-            run.results[backend] = {"failed": cause_of(error)}
-            failed.append(backend)
-    if failed:
-        raise AccuracyError(f"The real frames did not come within {parity.FP16_MEAN:g} on {', '.join(failed)}.")
+    expected = reference_maps(run.checkpoint(), clips)
+    run.results |= {"clips": len(clips), "limit": MAX_MEAN_ERROR}
+
+    def compare(engine: Engine) -> dict[str, Any]:
+        errors = np.abs(np.array([engine(clips), [engine(clip) for clip in clips]]) - expected)
+        worst = float(errors.mean((-2, -1)).max())
+        figures: dict[str, Any] = {"worst_mean_error": worst, "largest_error": float(errors.max())}
+        if not worst <= MAX_MEAN_ERROR:
+            figures["failed"] = f"The real frames did not come within {MAX_MEAN_ERROR:g} of PyTorch."
+        return figures
+
+    run.on_each_backend(compare)
 
 
-def tensorrt(run: Run) -> None:
-    """The plan that `mam-export --fp16` gives here."""
-    run.bench(run.export("tensorrt"))
+def rtx(run: Run, targets: tuple[str, ...] = ()) -> None:
+    """Time a TensorRT-RTX plan. Without `targets` it is the default one, which is meant for any RTX GPU."""
+    skip_without("tensorrt_rtx")
+    sys.modules["tensorrt"] = None  # Hide TensorRT, so that TensorRT-RTX builds both our plan and the stock one.
+    run.bench(run.export("tensorrt", "-".join(["rtx", *targets]), targets=targets))
 
 
-def int8(run: Run) -> None:
-    run.bench(run.export("tensorrt", "int8", int8=True))
+def torch_eager(run: Run) -> None:
+    """Time the .pt2 file without torch.compile, so that there is a result within a minute or two."""
+    engines = [run.export("torch")]
+    if run.subject == "paper":
+        engines.append(run.export("torch", "shared", share_deep=4))
+    run.bench(*engines)
 
 
-def rtx(run: Run) -> None:
-    """TensorRT-RTX's plan for this very GPU, beside its own stock plan."""
-    if "tensorrt_rtx" not in installed():
-        raise Skipped("TensorRT-RTX is not installed.")
-    sys.modules["tensorrt"] = None  # So that it builds the baseline too.
-    run.bench(run.export("tensorrt", "rtx", targets=["current"]))
-
-
-def onnx(run: Run) -> None:
-    run.bench(run.export("onnx"))
-
-
-def torch_back_end(run: Run) -> None:
-    """Without torch.compile, so that there is a result within a minute or two."""
-    variants = [run.export("torch", name, **options) for name, options in SUBJECTS[run.subject].variants.items()]
-    run.bench(run.export("torch"), *variants)
-
-
-def compiled(run: Run) -> None:
-    """With torch.compile as a baseline, and our own network under Inductor beside cuDNN."""
+def torch_compiled(run: Run) -> None:
+    """Time the .pt2 file both on cuDNN and under Inductor, with torch.compile among the baselines."""
     if run.device == "cpu":
         raise Skipped("It needs a GPU.")
     run.bench(run.export("torch"), compiled=True)
 
 
 def profile(run: Run) -> None:
-    """The torch back end's slowest operations, in the log."""
-    module = fuse_convolutions(_load(run.export("torch")).to(run.device))
+    """Print the torch back end's slowest operations into the log."""
+    import torch
+
+    from runtime.backends.pytorch import fuse_convolutions, load_module
+    from runtime.backends.pytorch.gpu_support import full_precision_settings
+
+    module = fuse_convolutions(load_module(run.export("torch")).to(run.device))
     module = module.float() if run.device == "cpu" else module
     for batch in sorted({1, max(run.batch)}):
-        clips = torch.from_numpy(np.stack([probes.scene(run.size)] * batch)).to(run.device)
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        clips = torch.from_numpy(run.synthetic_clips(batch)).to(run.device)
+        with torch.no_grad(), full_precision_settings():
             module(clips)
             with torch.profiler.profile(record_shapes=True) as profiler:
                 module(clips)[0].cpu()
@@ -223,28 +302,87 @@ def profile(run: Run) -> None:
 
 
 def stream(run: Run) -> None:
-    """`Engine.stream`'s FPS. At the network's own size the resizes cost nothing, so the gap to 1080p is theirs."""
-    rates = run.results["fps"] = {}
-    with Engine(run.export("torch"), run.device) as engine:
-        step = CLIP_FRAMES * engine.spec.max_batch
-        for width, height in ((run.size, run.size), (1920, 1080)):
-            sources = {"host": [cv2.resize(frame, (width, height)) for frame in probes.scene(run.size)]}
+    """Time `Engine.stream`. At the network's own size the resizes cost nothing, so the gap to 1080p is their cost."""
+    import torch
+
+    (clip,) = run.synthetic_clips(1)
+
+    def measure(engine: Engine) -> dict[str, Any]:
+        batch_frames = CLIP_FRAMES * engine.spec.max_batch
+        warm_up, count = 2 * batch_frames, 10 * batch_frames
+        fps = {}
+        for width, height in ((run.size, run.size), FULL_HD):
+            sources = {"host": [cv2.resize(frame, (width, height)) for frame in clip]}
             if run.device != "cpu":
                 sources["GPU"] = [torch.from_numpy(frame).to(run.device) for frame in sources["host"]]
-            for memory, pictures in sources.items():
-                maps = engine.stream(cycle(pictures))
-                deque(islice(maps, 2 * step), 0)
-                start = time.perf_counter()
-                deque(islice(maps, 10 * step), 0)
-                rates[f"{width}x{height} in {memory} memory"] = 10 * step / (time.perf_counter() - start)
+            for memory, source in sources.items():
+                maps = engine.stream(cycle(source))
+                deque(islice(maps, warm_up), maxlen=0)
+                elapsed = seconds(partial(deque, islice(maps, count), maxlen=0))
+                fps[f"{width}x{height} in {memory} memory"] = count / elapsed
+        return {"fps": fps}
+
+    run.on_each_backend(measure)
 
 
-STEPS = {step.__name__: step for step in (machine, tests, frames, tensorrt, int8, rtx, onnx, compiled, profile, stream)}
-STEPS["torch"] = torch_back_end
+def video(run: Run) -> None:
+    """Time `mam-run --mode replace` on an H.264 file at 1080p, refined and raw. Opening the engine is not counted."""
+    skip_without("av")
+    from runtime.video.job import process
+    from runtime.video.settings import Settings
+
+    source = _write_video(run)
+    output = source.with_name("output.mp4")
+
+    def measure(engine: Engine) -> dict[str, Any]:
+        fps = {}
+        for name, settings in {"refined": Settings(mode="replace"), "raw": Settings(mode="replace", raw=True)}.items():
+            convert = partial(process, source, output, engine, settings, overwrite=True)
+            fps[name] = run.video_frames / min(seconds(convert), seconds(convert))  # The first run also warms up.
+        return {"fps": fps}
+
+    run.on_each_backend(measure)
 
 
-def main(step: str, order: str) -> None:
-    run, outcome = Run(**json.loads(order)), {"status": "ok"}
+def _write_video(run: Run) -> Path:
+    """Encode the first folder of real frames, or a synthetic clip. It plays to and fro, so it has no scene cut."""
+    import av
+
+    if run.frames:
+        images = [read_frame(path, FULL_HD) for path in find_videos(Path(run.frames))[0][: run.video_frames]]
+    else:
+        images = [cv2.resize(frame, FULL_HD) for frame in run.synthetic_clips(1)[0]]
+    run.results["footage"] = "real" if run.frames else "synthetic"
+    path = Path(run.work, "1080p.mp4")
+    with av.open(str(path), "w") as container:
+        encoder = container.add_stream("libx264", rate=25, options={"preset": "veryfast"})
+        encoder.width, encoder.height = FULL_HD
+        for image in islice(cycle(images + images[::-1]), run.video_frames):
+            container.mux(encoder.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
+        container.mux(encoder.encode())
+    return path
+
+
+STEPS: dict[str, Callable[[Run], None]] = {
+    "machine": machine,
+    "frames": frames,
+    "tensorrt": lambda run: run.bench(run.export("tensorrt")),
+    "torch": torch_eager,
+    "tests": tests,
+    "int8": lambda run: run.bench(run.export("tensorrt", "int8", int8=True)),
+    "rtx": partial(rtx, targets=("current",)),
+    "rtx-default": rtx,
+    "onnx": lambda run: run.bench(run.export("onnx")),
+    "stream": stream,
+    "video": video,
+    "profile": profile,
+    "compiled": torch_compiled,
+}
+
+
+def main(step: str, options: str) -> None:
+    run = Run(**json.loads(options))
+    outcome = {"status": "ok"}
     try:
         STEPS[step](run)
     except Skipped as reason:
