@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ def full_precision_settings() -> Iterator[None]:
     The settings belong to the whole process, so a lock makes engines take turns. This does not use `cudnn.flags`, which
     raises an error once an application has set `fp32_precision`.
     """
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     with RECORDING, ExitStack() as restore:
 
         def override(owner: object, name: str, value: object) -> None:
