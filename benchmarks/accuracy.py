@@ -18,7 +18,7 @@ from runtime.backends.cpu import usable_cores
 from runtime.command import print_table
 from runtime.errors import require
 from runtime.images import decode, resize
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still
 from runtime.video.threads import ahead
 
 FORMAT = 1  # The version of the JSON file that `mam-eval` writes.

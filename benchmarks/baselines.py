@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from export.plan import build_plan, find_builder
-from export.tracing import engine_file, quiet, to_onnx
+from export.tracing import quiet, to_onnx
 from mamnet.base import Network
 from mamnet.network import MMN
 from runtime import BackendError
@@ -126,6 +126,8 @@ class StockExport:
 
     def onnx_file(self, precision: str, target: str) -> Path:
         """`target` is "cpu" or "gpu", which need different INT8 graphs."""
+        from export.onnx_files import engine_file
+
         path = self.checkpoint.with_suffix(f".{precision}-{target}-{len(self._clips)}.onnx")
         if not path.exists():
             model = self._folded if target == "gpu" else self._traced
@@ -176,8 +178,8 @@ class StockExport:
 
     def _to_fp16(self, model: ir.Model) -> ir.Model:
         """Convert the floating-point layers, except those whose values FP16 cannot represent."""
-        from calibration.observe import peaks
-        from export.half import to_half, unsafe_nodes
+        from calibration.ranges import peaks
+        from export.fp16 import to_half, unsafe_nodes
 
         largest_values = peaks(self._folded, self._spec("fp32"), [self._clips])
         return to_half(model, unsafe_nodes(self._folded, largest_values))

@@ -12,7 +12,7 @@ from runtime.command import SEVERAL_VALUES, Command, Count, progress_bar, say
 from runtime.errors import AccuracyError, UsageError
 from runtime.files import atomic, write_json
 
-from .score_tables import difference, print_scores
+from .accuracy import difference, print_scores
 from .tables import print_speed
 
 

@@ -99,12 +99,12 @@ def _engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 @contextmanager
 def _polygraphy(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     """Open a plan in NVIDIA's own runner, with none of our code between the clips and TensorRT."""
-    from export.polygraphy_setup import environment, import_polygraphy
+    from export.second_opinion import import_polygraphy, polygraphy_environment
     from runtime.backends.tensorrt.libraries import library
 
     tensorrt = library(read_spec(contender.path).built_by.partition(" ")[0])
     version = import_polygraphy(tensorrt.rtx).__version__
-    os.environ.update(environment(tensorrt.rtx))
+    os.environ.update(polygraphy_environment(tensorrt.rtx))
     from polygraphy.backend import trt
 
     gpu = Device(gpu_index(contender.device))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from export.deploy import deploy
+from export.forms import deploy
 from mamnet.base import Network
-from mamnet.networks import untrained
+from mamnet.checkpoint import untrained
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 

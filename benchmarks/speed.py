@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from calibration.reporter import Reporter
-from export.provenance import find_checkpoint
+from export.report import find_checkpoint
 from mamnet import checkpoint, pretrained
 from mamnet.base import Network
 from runtime import Engine, InputError
@@ -23,7 +23,7 @@ from .baselines import StockExport, baselines, stock_network
 from .contenders import Contender, Runner, cause_of
 from .measure import Timing, describe_machine, measure_in_new_process, peak_tmacs, take_turns
 from .reference import deployed_gmacs, parameters, reference_gmacs
-from .verify import Verifier, probe_clips
+from .verify import Verifier, synthetic_clips
 
 FORMAT = 1
 LARGEST_BATCH = 256
@@ -103,7 +103,7 @@ def benchmark(
             checkpoint.save(networks[name], saved[name])
         for batch in sorted({1, *batches}):
             say(f"Preparing the baselines for a batch of {batch}.")
-            clips = probe_clips(size, batch)
+            clips = synthetic_clips(size, batch)
             contenders = list(ours)
             for name in networks:
                 contenders += baselines(StockExport(networks[name], saved[name], clips), precisions, device, compiled)

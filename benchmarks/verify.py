@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from export import parity, probes
-from export.checks import reference_maps, torch_engine
-from export.deploy import deploy
-from export.evidence import evidence_folder
-from export.second_opinion import ask_polygraphy, make_case
+from export import parity
+from export.forms import deploy
+from export.reference import reference_maps, torch_engine
+from export.second_opinion import ask_polygraphy, evidence_folder, make_case
 from mamnet.base import Network
 from runtime import Engine
 from runtime.spec import PLAN_SUFFIXES
@@ -19,9 +18,9 @@ from runtime.spec import PLAN_SUFFIXES
 from .contenders import Contender, Runner
 
 
-def probe_clips(size: int, batch: int) -> np.ndarray:
+def synthetic_clips(size: int, batch: int) -> np.ndarray:
     """A batch of synthetic clips. They all differ, so that a mix-up between clips shows."""
-    return np.stack([probes.scene(size, seed) for seed in range(batch)])
+    return np.stack([parity.synthetic_clip(size, seed) for seed in range(batch)])
 
 
 class Verifier:
@@ -35,7 +34,7 @@ class Verifier:
     def verify(self, contender: Contender, runner: Runner) -> dict[str, Any]:
         """Return a row's `error`, and its `parity`: whether our engine is within its tolerance. A baseline has none.
 
-        The runner must have been opened on the first probe clip.
+        The runner must have been opened on the first synthetic clip.
         """
         engine = runner.engine
         if not contender.ours or engine is None:
@@ -45,7 +44,8 @@ class Verifier:
         # One clip and a full batch each have their own kernels and their own CUDA graph.
         for batch in sorted({1, spec.max_batch}):
             expected = self._expected(contender.network, batch, spec.stream, spec.motion)
-            errors[batch] = parity.compare(parity.maps_of(engine, probe_clips(self._size, batch)), expected)
+            maps = parity.maps_of(engine, synthetic_clips(self._size, batch))
+            errors[batch] = parity.compare_worst_clip(maps, expected, spec)
             if not errors[batch].within(spec):
                 fields = {"error": asdict(errors[batch]), "parity": False}
                 if contender.path.suffix.lower() in PLAN_SUFFIXES:
@@ -56,7 +56,7 @@ class Verifier:
     def _run_reference(self, name: str, batch: int, stream: bool = False, motion: bool = False) -> parity.Maps:
         network = self._networks[name].streamed() if stream else self._networks[name]
         # Run one clip at a time, because a large batch would take many gigabytes.
-        results = [reference_maps(network, clip[None], motion) for clip in probe_clips(self._size, batch)]
+        results = [reference_maps(network, clip[None], motion) for clip in synthetic_clips(self._size, batch)]
         return {output: np.concatenate([maps[output] for maps in results]) for output in results[0]}
 
     def _run_in_polygraphy(self, contender: Contender, engine: Engine, batch: int, expected: parity.Maps) -> str:
@@ -66,5 +66,5 @@ class Verifier:
         def on_cpu() -> Engine:
             return torch_engine(deploy(self._networks[contender.network], spec.size, spec.motion, spec.stream), spec)
 
-        case = make_case(spec, probe_clips(self._size, batch), expected, on_cpu)
-        return ask_polygraphy(contender.path, None, spec, contender.device, case, evidence_folder(contender.path)).text
+        case = make_case(spec, synthetic_clips(self._size, batch), expected, on_cpu)
+        return ask_polygraphy(contender.path, None, spec, contender.device, case, evidence_folder(contender.path))

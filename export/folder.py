@@ -18,14 +18,21 @@ _PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"  # The next four bytes are t
 
 
 @contextmanager
-def publishing(folder: Path, planned: Collection[str] = ()) -> Iterator[Path]:
+def publishing(folder: Path, planned: Collection[str], overwrite: bool = False) -> Iterator[Path]:
     """Yield a staging folder, whose files replace the export in `folder` if the block succeeds.
 
     No one else's file is replaced or removed. If such a file has one of the `planned` names, the block does not start.
+    Nor does it if an earlier engine would be removed without a replacement, unless `overwrite` allows that.
     If an expected plan was not made, the earlier one is renamed, so that it is neither lost nor taken for a new one.
     """
     with claim(folder / "model.json"), scratch_in(folder) as scratch:
         refuse_foreign([folder / name for name in planned], "--out")
+        for name in (PLAN, "model.onnx", "model.pt2"):
+            if name not in planned and is_ours(folder / name) and not overwrite:
+                raise InputError(
+                    f"This export would remove {folder / name} and write none in its place. "
+                    "Add --overwrite to allow that, or choose another --out."
+                )
         staging, backup = scratch / "new", scratch / "old"
         staging.mkdir()
         backup.mkdir()

@@ -15,7 +15,7 @@ from calibration.layers import is_layer
 from mamnet.base import Anatomy
 from runtime import Engine
 from runtime.backends.onnxruntime import cpu_runner
-from runtime.backends.onnxruntime.fp32 import widen
+from runtime.backends.onnxruntime.fp32 import to_fp32
 from runtime.spec import Spec
 
 from .parity import FP16_LARGEST
@@ -125,7 +125,7 @@ def simulated(model: ir.Model, spec: Spec) -> Engine:
     """Run a graph on the CPU as a GPU would: each operation computes in FP32, and each FP16 tensor is then rounded."""
     result = model.clone()
     halves = [value for node in result.graph for value in node.outputs if value.dtype == HALF]
-    widen(result)
+    to_fp32(result)
     for value in halves:
         uses = value.uses()
         rounded = add_node(result.graph, "Cast", [value], f"{value.name}.half", HALF, to=int(HALF))

@@ -10,10 +10,8 @@ import onnx_ir as ir
 from calibration.gate import Verdict
 from calibration.graphs import to_bytes
 from calibration.layers import layers_of
-from calibration.layout import Layout
-from calibration.observe import peaks
-from calibration.qdq import Quantiser
-from calibration.ranges import measure
+from calibration.qdq import Layout, Quantiser
+from calibration.ranges import measure, peaks
 from calibration.repair import Sensitivity, repair
 from runtime import AccuracyError, Engine
 from runtime.backends.opening import onnx_on_cpu

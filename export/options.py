@@ -45,6 +45,7 @@ class Options:
         targets: Build a TensorRT-RTX plan for these GPU architectures, such as sm89, or `current`.
         backbone_file: A local copy of the shipped weights' encoder, in place of the download.
         device: The GPU to build and verify on, as cuda:N, or cpu to use none. By default the first GPU.
+        overwrite: Remove an earlier export's engines from the folder, even those that this export does not replace.
     """
 
     ckpt: _AnyPath | None = None
@@ -63,6 +64,7 @@ class Options:
     targets: Annotated[Sequence[str], SEVERAL_VALUES, Parameter(name="--target")] = ()
     backbone_file: _AnyPath | None = None
     device: str | None = None
+    overwrite: bool = False
 
     def __post_init__(self) -> None:
         self._check_values()

@@ -43,7 +43,7 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
         refuse_foreign_evidence(evidence_folder(folder / PLAN))
     had_plan = builder is not None and (folder / PLAN).exists()
 
-    with publishing(folder, _planned_names(options, builder)) as staging:
+    with publishing(folder, _planned_names(options, builder), options.overwrite) as staging:
         model, reporter = load_model(options, say), Reporter(say, bars)
         reporter.say("Tracing the network.")
         try:

@@ -10,9 +10,8 @@ import torch
 
 from calibration import footage
 from calibration.footage import Footage
-from calibration.gate import Gate, Verdict
+from calibration.gate import Gate, Verdict, worst_frames
 from calibration.reporter import Reporter
-from calibration.worst_frames import worst_frames
 from mamnet import checkpoint, pretrained
 from mamnet.base import Network
 from runtime import AccuracyError, Engine, InputError, probe
@@ -21,7 +20,7 @@ from runtime.errors import UsageError
 from runtime.spec import Spec
 
 from . import parity
-from .deploy import deploy
+from .forms import deploy
 from .forms.common import Deployed
 from .options import Options
 from .report import NON_COMMERCIAL, Check, Status

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from runtime.errors import InputError, require
-from runtime.resizing import to_frame_size
+from runtime.images import to_frame_size
 
 from .datasets import Video
 

@@ -23,7 +23,7 @@ class BackendError(MamError, RuntimeError):
 
 
 class UnavailableError(BackendError):
-    """This machine cannot run engines on its GPU at present, whatever the file: a driver is too old, or memory full."""
+    """The machine or its libraries are at fault, and not the engine file: a driver is too old, or memory is full."""
 
 
 class AccuracyError(MamError):

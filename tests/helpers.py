@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from mamnet import checkpoint
-from mamnet.authors_keys import authors_key
+from mamnet.checkpoint import authors_key
 from mamnet.network import MMN
 from runtime.spec import Spec
 

@@ -12,12 +12,12 @@ from onnx import numpy_helper
 from calibration import footage, ranges
 from calibration.gate import Gate, disagreement
 from export import parity
-from export.checks import torch_engine
 from export.cli import build_main, export_main
-from export.deploy import deploy
+from export.forms import deploy
 from export.options import Options
 from export.pipeline import export_model
 from export.plan import build_plan, find_builder
+from export.reference import torch_engine
 from export.tracing import to_onnx
 from mamnet import checkpoint
 from mamnet.footage import most_clips, sample_clips
@@ -128,7 +128,7 @@ def shared(small_ckpt, once, monkeypatch):
     """The module of an export at size 32 with motion and --share-deep 2. Exports use its graph, traced once."""
     module, spec = deploy(checkpoint.load(small_ckpt), 32, motion=True, share_deep=2), Spec(32, motion=True)
     folder = once("shared", lambda into: ir.save(to_onnx(module, spec.inputs, list(spec.outputs)), into / "g.onnx"))
-    monkeypatch.setattr("export.onnx_files.to_onnx", lambda *_: ir.load(folder / "g.onnx"))
+    monkeypatch.setattr("export.pipeline.to_onnx", lambda *_: ir.load(folder / "g.onnx"))
     return module
 
 
@@ -153,7 +153,6 @@ def test_an_export_with_a_corrupted_motion_map_is_not_written(
     shared, small_ckpt, unlabelled, tmp_path, monkeypatch, options
 ):
     """Only the gate's reference is inverted, so that no earlier check can be what notices."""
-    monkeypatch.setattr("export.checks.Checks.hold_fp32", lambda *_: None)
     monkeypatch.setattr("mamnet.base.Anatomy.groups", lambda _, layers: [layers])  # This shortens the repair.
 
     def inverted_gate(*arguments):
@@ -161,7 +160,7 @@ def test_an_export_with_a_corrupted_motion_map_is_not_written(
         gate._motion = 1 - gate._motion
         return gate
 
-    monkeypatch.setattr("export.checks.Gate", inverted_gate)
+    monkeypatch.setattr("export.reference.Gate", inverted_gate)
     common = {"motion": True, "calib": unlabelled, "size": 32, "backend": "onnx", "tolerance": 0.5}
     with pytest.raises(AccuracyError, match=r"misses the accuracy gate.*motion map's disagreement (1|0\.[5-9])"):
         export_model(Options(small_ckpt, tmp_path, **common, **options))
@@ -258,8 +257,8 @@ def test_clips_come_from_all_over_whatever_the_key_frames(
 ):
     source = ["-f", "lavfi", "-i", "color=s=32x32:r=5:d=200,format=yuv420p,geq=lum=16+N/5:cb=128:cr=128"]
     ffmpeg(*source, *options, "-x264-params", f"keyint={key_frames}:scenecut=0", "-c:v", "libx264", tmp_path / name)
-    decoded, pictures = [], Source.pictures
-    monkeypatch.setattr(Source, "pictures", lambda *a, **k: (decoded.append(0) or p for p in pictures(*a, **k)))
+    decoded, pictures = [], Source.frames
+    monkeypatch.setattr(Source, "frames", lambda *a, **k: (decoded.append(0) or p for p in pictures(*a, **k)))
     numbers = [sample.pixels.mean() * 219 / 255 * 5 for sample in sample_clips(tmp_path / name, 4, 32)]
     assert numbers == pytest.approx([125, 375, 625, 875], abs=20)
     assert len(decoded) <= most_decoded

@@ -18,7 +18,7 @@ from export.cli import build_main
 from export.onnx_files import engine_file
 from runtime import Engine, InputError
 from runtime.backends.openvino import library as openvino
-from runtime.backends.pytorch import _load_described
+from runtime.backends.pytorch import _load_verified
 from runtime.checksum import with_checksum, without_checksum
 from runtime.spec import Spec, read_spec
 
@@ -174,7 +174,7 @@ def test_metadata_of_other_tensors_is_refused_on_opening(toy, tmp_path, library,
 def test_a_program_is_verified_against_its_metadata_too(exported):
     path = exported(backend="torch", motion=True, max_batch=2) / "model.pt2"
     with pytest.raises(InputError, match="its tensors are not those"):
-        _load_described(path, replace(read_spec(path), motion=False))
+        _load_verified(path, replace(read_spec(path), motion=False))
 
 
 VALUES = st.recursive(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.eval_cli import eval_main
+from benchmarks.cli import eval_main
 from mamnet.datasets import find_videos, is_data_set
 from mamnet.footage import find_sources
 from mamnet.labels import read_label, read_mask

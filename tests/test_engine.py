@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import runtime
 from runtime import BackendError, Engine, InputError
-from runtime.backends.pytorch import _load
+from runtime.backends.pytorch import load_module
 from runtime.backends.pytorch.fusion import conv_relu, fuse_convolutions
 from runtime.clips import ClipSplitter
 from runtime.images import resize
@@ -258,7 +258,7 @@ def test_an_engine_that_was_running_at_the_fork_is_refused_and_closes(toy):
 
 
 def test_the_torch_back_end_fuses_every_convolution_with_its_relu(exported):
-    graph = fuse_convolutions(_load(exported(backend="torch", fp16=True) / "model.pt2")).graph
+    graph = fuse_convolutions(load_module(exported(backend="torch", fp16=True) / "model.pt2")).graph
     fused = [node for node in graph.nodes if node.target is conv_relu]
     assert (len(fused), sum(node.args[0] is not None for node in fused)) == (17 + 4 + 1 + 9, 8)
 

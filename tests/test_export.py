@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 import torch
 
-from benchmarks.macs import deployed_gmacs
+from benchmarks.reference import deployed_gmacs
 from export import parity, pipeline
 from export.cli import export_main
 from export.fp16 import simulated, to_half
@@ -20,7 +20,7 @@ from export.options import Options
 from export.plan import build_plan, find_builder
 from export.plan_log import tensor_bytes
 from runtime import AccuracyError, Engine
-from runtime.backends.onnxruntime.fp32 import in_fp32, widen
+from runtime.backends.onnxruntime.fp32 import in_fp32, to_fp32
 from runtime.backends.opening import onnx_on_cpu
 from runtime.backends.openvino import library as openvino
 from runtime.spec import read_spec
@@ -119,7 +119,7 @@ def test_fp16_stays_finite_where_activations_pass_its_range(tmp_path, small_ckpt
     model, clips = ir.load(tmp_path / "model.onnx"), noise(1, 4, 64, 64)
     assert np.abs(simulated(model, report.spec)(clips) - reference(small_ckpt, clips)).mean() < 1e-3
 
-    widen(model)
+    to_fp32(model)
     with np.errstate(over="ignore"), pytest.raises(AccuracyError, match="not finite"):
         simulated(to_half(model, []), report.spec)(clips)
     with pytest.raises(AccuracyError, match="cannot mix precisions"):

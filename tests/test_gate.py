@@ -17,8 +17,7 @@ from calibration.qdq import Layout, Quantiser
 from calibration.ranges import measure
 from calibration.repair import Sensitivity, repair
 from calibration.reporter import SILENT
-from export import bfloat16, parity
-from export.report import Written
+from export import onnx_files, parity
 from mamnet.base import Anatomy
 from runtime import Engine
 from runtime.backends.cpu import CpuRunner
@@ -111,27 +110,27 @@ def test_the_repair_tries_as_many_groups_as_it_may_keep(exact, labelled):
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("harmed", [None, "saliency", "motion"])
 def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, monkeypatch, precision, harmed):
-    # With this much drift allowed, an INT8 engine passes the probe clip, so only the gate can reject it.
+    # With this much drift allowed, an INT8 engine passes the synthetic clip, so only the gate can reject it.
     spec = replace(read_spec(toy), precision=precision, drift=1.0)
     clips = samples[0].pixels[None]
     unrounded, gate = parity.maps_of(exact, clips), Gate(samples, exact, None)
-    checks = SimpleNamespace(clips=clips, unrounded=unrounded, gate=gate, footage_clips=[])
+    reference = SimpleNamespace(fp32=exact, clips=clips, unrounded_maps=unrounded, gate=gate, footage_clips=[])
     changes = {harmed: CORRUPTIONS["faint"]} if harmed else {}
-    monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
-    monkeypatch.setattr(bfloat16, "cpu_engine", lambda model, spec: corrupted(exact, **changes))
-    assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16 == (harmed is None)
+    monkeypatch.setattr(onnx_files.openvino, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(onnx_files, "cpu_engine", lambda model, spec: corrupted(exact, **changes))
+    assert onnx_files.try_bfloat16(None, spec, reference)[0] == (harmed is None)
 
 
 def test_bfloat16_is_not_allowed_if_it_harms_only_the_footage(toy, exact, labelled, monkeypatch):
     black, spec = np.zeros((1, 4, 64, 64, 3), np.uint8), replace(read_spec(toy), precision="fp16")
-    checks = SimpleNamespace(clips=black, unrounded=parity.maps_of(exact, black), footage_clips=[])
-    monkeypatch.setattr(bfloat16, "has_bfloat16", lambda: True)
+    reference = SimpleNamespace(fp32=exact, clips=black, unrounded_maps=parity.maps_of(exact, black), footage_clips=[])
+    monkeypatch.setattr(onnx_files.openvino, "has_bfloat16", lambda: True)
     monkeypatch.setattr(
-        bfloat16, "cpu_engine", lambda *_: corrupted(exact, saliency=lambda maps: np.minimum(maps, 0.6))
+        onnx_files, "cpu_engine", lambda *_: corrupted(exact, saliency=lambda maps: np.minimum(maps, 0.6))
     )
-    assert bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
-    checks.footage_clips = [labelled[0].pixels]
-    assert not bfloat16.try_bfloat16(None, spec, exact, checks, Written(toy, toy)).bfloat16
+    assert onnx_files.try_bfloat16(None, spec, reference)[0]
+    reference.footage_clips = [labelled[0].pixels]
+    assert not onnx_files.try_bfloat16(None, spec, reference)[0]
 
 
 def one_layer(layer):

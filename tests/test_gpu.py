@@ -17,7 +17,7 @@ from runtime.backends.tensorrt.libraries import installed, library
 from runtime.cuda.driver import Device
 from runtime.cuda.memory import RECLAIM_BLOCKS
 from runtime.images import resize
-from runtime.resizing import resizer_for
+from runtime.live import resizer_for
 
 from .golden import seeded
 from .helpers import ball, golden, kept, noise, reference

@@ -10,6 +10,7 @@ import sys
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
@@ -225,9 +226,19 @@ def test_turing_gets_an_fp16_plan_for_itself_and_no_fp32_plan(gpu, export, tmp_p
     assert export(fp16=True).files[1].details["built_for"] == "sm75"
 
 
-def test_an_old_driver_or_a_full_gpu_does_not_cost_the_plan(gpu, toy, tmp_path):
-    gpu.plan_faults = [UnavailableError("The NVIDIA driver is too old.")]
-    assert "driver is too old" in build(toy, tmp_path / "m.plan").unchecked[0]
+@pytest.mark.parametrize("cause", ["driver is too old", "CUDA_ERROR_OUT_OF_MEMORY"])
+def test_an_old_driver_or_a_full_gpu_does_not_cost_the_plan(gpu, toy, tmp_path, monkeypatch, cause):
+    status = pytest.importorskip("cuda.bindings.driver").CUresult
+    old_and_full = SimpleNamespace(
+        cuDriverGetVersion=lambda: (status.CUDA_SUCCESS, 12040),
+        cuMemAlloc=lambda size: (status.CUDA_ERROR_OUT_OF_MEMORY, None),
+    )
+    with monkeypatch.context() as patch, pytest.raises(BackendError) as raised:
+        patch.setattr(driver, "bindings", lambda: old_and_full)
+        driver.Device.require_cuda(gpu, "13" if "old" in cause else "12", "TensorRT")
+        driver.call("cuMemAlloc", 1)
+    gpu.plan_faults = [raised.value]
+    assert cause in build(toy, tmp_path / "m.plan").unchecked[0]
 
 
 @pytest.fixture

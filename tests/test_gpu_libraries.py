@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import SimpleNamespace
 
-import av
 import numpy as np
 import onnx
 import onnxruntime
@@ -22,12 +21,9 @@ from runtime.backends.onnxruntime.program import BATCH_AXIS
 from runtime.backends.onnxruntime.sessions import CUDA, new_session, session_options
 from runtime.backends.pytorch.gpu_support import explained, full_precision_settings, require_torch_cuda
 from runtime.spec import Spec
-from runtime.video.reading.source import Source
-from runtime.video.writing.codecs import NVENC, choose_codec
 
 from .fake_gpu import fake_driver, on_cpu, queue_network
 from .helpers import ROOT, noise, python
-from .videos import balls, write_video
 
 fake = pytest.fixture(fake_driver, name="fake")
 
@@ -229,24 +225,6 @@ def test_tf32_is_off_for_us_and_then_the_applications_settings_return(torch_sett
     # torch.compile reads the older switches, so each that was readable must still be.
     for name, off in {"old conv": False, "old matmul": False, "old precision": "highest"}.items():
         assert during[name] == off or during[name] is before[name] is None
-
-
-def test_a_video_is_read_and_written_in_software_where_the_gpus_codecs_cannot_be_made(tmp_path):
-    with Source(str(write_video(tmp_path / "a.mp4", balls(5))), gpu=99) as source:
-        assert len(list(source.pictures())) == 5
-    assert choose_codec("mp4", "overlay", 640, 480, gpu=99).name == "libx264"
-
-
-def test_ffmpeg_knows_each_nvenc_option_and_value():
-    if "h264_nvenc" not in av.codecs_available or not hasattr(av.CodecContext, "supported_options"):
-        pytest.skip("needs a PyAV that lists NVENC's options")
-    listed = av.CodecContext.create("h264_nvenc", "w").supported_options
-    known = {option.name: option for option in (*listed.generic, *listed.private)}
-    for name, value in (NVENC | {"gpu": "1"}).items():
-        if value.isdigit():
-            assert known[name].min <= int(value) <= known[name].max
-        else:
-            assert value in [choice.name for choice in known[name].choices]
 
 
 def brought_by(extra, python_version, machine="x86_64"):

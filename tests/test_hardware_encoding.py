@@ -40,7 +40,7 @@ def write(path, gpu, mode="overlay", width=96):
 @pytest.mark.parametrize(("width", "cause"), [(96, "needs CUDA. "), (97, "is only used for even sizes")])
 def test_a_fallback_writes_the_software_encoders_file_and_notes_the_cause(tmp_path, width, cause):
     (note,) = write(tmp_path / "fallback.mp4", MISSING_GPU, width=width).notes()
-    assert note.startswith(f"in.mp4 is encoded on the CPU, because NVENC {cause}")
+    assert note.startswith(f"in.mp4 was encoded in software, because NVENC {cause}")
     assert write(tmp_path / "software.mp4", None, width=width).notes() == []
     assert (tmp_path / "fallback.mp4").read_bytes() == (tmp_path / "software.mp4").read_bytes()
 
@@ -128,6 +128,8 @@ def test_each_video_has_one_session_in_the_engines_context_and_no_context_is_cre
 @needs_nvenc
 def test_a_gpu_without_an_encoder_falls_back_to_software_with_ffmpegs_error(stub_run):
     folder, lines = stub_run
-    assert lines[-1].startswith("in.mp4 is encoded on the CPU, because NVENC did not open on cuda:0 (Function not impl")
+    assert lines[-1].startswith(
+        "in.mp4 was encoded in software, because NVENC did not open on cuda:0 (Function not impl"
+    )
     write(folder / "software.mp4", None)
     assert (folder / "fallback.mp4").read_bytes() == (folder / "software.mp4").read_bytes()

@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from benchmarks.baselines import stock_network
-from benchmarks.macs import deployed_gmacs, reference_gmacs
+from benchmarks.reference import deployed_gmacs, reference_gmacs
 from export import parity
 from export.cli import export_main
-from export.deploy import deploy
+from export.forms import deploy
 from export.fp16 import fp32_fallbacks, to_half
-from mamnet import checkpoint, hub, pretrained
+from mamnet import checkpoint, pretrained
 from mamnet.lite.network import KEY_FRAME, Lite
-from mamnet.training.ranks import share_batch_norm
+from mamnet.training.devices import sync_batch_norm
 from runtime import Engine, InputError
 from runtime.scenes import is_cut
 from runtime.spec import Spec
@@ -156,7 +156,7 @@ def test_lites_terms_survive_any_conversion(lite_ckpt):
 
 
 def test_sharing_batch_norm_between_gpus_changes_no_map(lite_ckpt, network):
-    share_batch_norm(shared := checkpoint.load(lite_ckpt))
+    sync_batch_norm(shared := checkpoint.load(lite_ckpt))
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in shared.modules())
     np.testing.assert_allclose(
         shared.eval()(torch.from_numpy(CLIPS)).detach(), network(torch.from_numpy(CLIPS)), atol=1e-5
@@ -168,8 +168,8 @@ def test_an_encoder_file_that_is_not_the_pinned_one_is_refused(tmp_path, monkeyp
     arguments = ["--backbone-file", file, "--backend", "onnx", "--out", tmp_path / "out"]
     assert "Give model.safetensors of timm/vit_small_patch14_dinov2" in fails(export_main, *arguments)
     with pytest.raises(InputError, match=r"mobilenetv4.* as --shallow-file"):
-        hub.MOBILENET.load(file, "--shallow-file")
-    monkeypatch.setattr(hub, "RESNET50", replace(hub.RESNET50, digest=checkpoint.digest(state)))
+        pretrained.MOBILENET.load(file, "--shallow-file")
+    monkeypatch.setattr(pretrained, "RESNET50", replace(pretrained.RESNET50, digest=checkpoint.digest(state)))
     assert "add --ckpt starter" in fails(export_main, *arguments)
 
 

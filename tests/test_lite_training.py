@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from mamnet import checkpoint, pretrained, video_clips
+from mamnet import checkpoint, pretrained
 from mamnet.datasets import Video
 from mamnet.training import loop
 from mamnet.training.cli import main
@@ -25,7 +25,7 @@ from mamnet.training.views import FeatureCache, View
 from runtime import progress
 from runtime.command import progress_bar
 from runtime.progress import counted
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still, sampling
 
 from .helpers import ball, fails, invoke, noise, reference, write_data_set, write_image
 from .videos import balls, write_video
@@ -115,8 +115,8 @@ def test_a_teacher_labels_each_shot_once(footage, tmp_path):
 
 
 def test_a_teacher_reads_each_videos_packets_once_unless_it_changes(footage, monkeypatch):
-    opened, open_container = [], video_clips.open_container
-    monkeypatch.setattr(video_clips, "open_container", lambda name: opened.append(name) or open_container(name))
+    opened, open_container = [], sampling.open_container
+    monkeypatch.setattr(sampling, "open_container", lambda name: opened.append(name) or open_container(name))
     teacher = Teacher(Redness(), Settings(footage / "out", videos=(footage,), size=64), CPU)
     assert (len(teacher.label_footage(0, QUIET)), len(opened)) == (8, 4)
     write_video(footage / "0.mp4", balls(12))

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from benchmarks.eval_cli import eval_main
+from benchmarks.cli import eval_main
 
 from .helpers import ball, invoke, write_image
 

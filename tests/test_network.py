@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from benchmarks.macs import deployed_gmacs, reference_gmacs
+from benchmarks.reference import deployed_gmacs, reference_gmacs
 from export.forms import deploy
 from mamnet import checkpoint
 from mamnet.network import MMN, Features, neighbours, resize

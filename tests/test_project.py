@@ -86,7 +86,7 @@ def test_the_shipped_weights_find_the_objects_in_real_frames(readme_run, tmp_pat
 )
 def test_the_check_notices_wrong_logits_though_lite_is_sure_of_the_probe_clip(readme_run, gain, shift, passes):
     with Engine(readme_run / "model.onnx", "cpu") as engine:
-        maps = engine(parity.probe_batch(engine.spec))
+        maps = engine(parity.synthetic_batch(engine.spec))
     difference = parity.compare({"saliency": expit(gain * logit(maps) + shift)}, {"saliency": maps})
     assert difference.mean < parity.FP16_MEAN
     assert difference.within(engine.spec) == passes

@@ -77,7 +77,7 @@ def test_publishing_is_all_or_nothing_and_spares_other_peoples_files(tmp_path, p
     before, steps = listing(folder), []
     with pytest.MonkeyPatch.context() as patch, suppress(InputError, KeyboardInterrupt):
         interrupt_rename(patch, interrupted_at)
-        with publishing(folder, fresh) as staging:
+        with publishing(folder, fresh, overwrite=True) as staging:
             steps.append("started")
             for name in fresh:
                 (staging / name).write_bytes(b"new")
@@ -109,7 +109,7 @@ def test_a_file_that_appears_during_the_work_is_kept(tmp_path):
 
 
 def test_a_second_export_into_a_folder_is_told_of_the_first(tmp_path):
-    with publishing(tmp_path):
+    with publishing(tmp_path, []):
         assert "Another run is writing" in fails(export_main, "--backend", "onnx", "--out", tmp_path)
 
 
@@ -127,7 +127,7 @@ def test_every_file_of_a_real_export_is_known_as_ours(exported, data_set, tmp_pa
     folder = exported(int8=True, calib=[data_set / "video0", data_set / "video1"], tolerance=1, backend="auto")
     for path in folder.iterdir():
         (tmp_path / path.name).hardlink_to(path)
-    with publishing(tmp_path):
+    with publishing(tmp_path, [], overwrite=True):
         pass
     assert not list(tmp_path.iterdir())
 
@@ -153,6 +153,19 @@ def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, argument
     (tmp_path / name).write_bytes(b"mine")
     assert f"{name.partition('/')[0]} was not written by" in fails(export_main, "--out", tmp_path, *arguments)
     assert snapshot(tmp_path) == {Path(name): b"mine"}
+
+
+@pytest.mark.parametrize(("name", "backend"), [("model.plan", "onnx"), ("model.pt2", "onnx"), ("model.onnx", "torch")])
+def test_an_engine_is_not_removed_without_a_replacement_unless_asked(tmp_path, monkeypatch, name, backend):
+    def stop(*_):
+        raise InputError("The work began.")
+
+    monkeypatch.setattr(pipeline, "load_model", stop)
+    (tmp_path / name).write_bytes(ours(name))
+    arguments = ["--backend", backend, "--out", tmp_path]
+    assert f"would remove {tmp_path / name}" in fails(export_main, *arguments)
+    assert "The work began" in fails(export_main, *arguments, "--overwrite")
+    assert listing(tmp_path) == {name: ours(name)}
 
 
 def test_another_tools_plan_is_kept_and_named_as_out_of_date(small_ckpt, toy, tmp_path, monkeypatch):

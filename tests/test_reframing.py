@@ -10,14 +10,14 @@ import pytest
 
 from runtime import Engine, InputError
 from runtime.video import reframing
-from runtime.video.job import process
 from runtime.video.frame import Frame, planes
+from runtime.video.job import process
 from runtime.video.reframing import CropWindow, window_for
 from runtime.video.settings import Settings
 from runtime.video.stages import MappedFrame
 
 from .helpers import ball, write_image
-from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, read_audio, write_video
+from .videos import balls, needs_ffmpeg, probe, read_audio, read_pngs, read_video, write_video
 
 WIDTH, HEIGHT, WINDOW = 256, 144, 80  # A 9:16 window of a video is 80 wide.
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from export.cli import export_main
-from export.provenance import find_checkpoint
+from export.report import find_checkpoint
 from mamnet import checkpoint
 from mamnet.training.loop import train
 from mamnet.training.recipe import Settings

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.eval_cli import eval_main
+from benchmarks.cli import eval_main
 from mamnet.datasets import find_videos
 from mamnet.labels import read_mask
 from mamnet.metrics import average, boundary_f, score_frame, temporal_change

@@ -20,7 +20,7 @@ from runtime.video.settings import Settings
 from runtime.video.writing.video_sink import VideoSink
 
 from .helpers import BIN, noise
-from .videos import balls, needs_ffmpeg, probe, read_pngs, read_video, serving, read_audio, synthetic, write_video
+from .videos import balls, needs_ffmpeg, probe, read_audio, read_pngs, read_video, serving, synthetic, write_video
 
 H264 = ("-c:v", "libx264", "-preset", "ultrafast", "-g", 10)
 OUTPUTS = {

@@ -15,7 +15,7 @@ from runtime.video.job import process
 from runtime.video.settings import Settings
 
 from .helpers import BIN, SHARED, ball, fails, invoke, needs_shared, python, snapshot, write_image
-from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_pngs, read_video, read_audio, write_video
+from .videos import balls, ffmpeg, needs_ffmpeg, probe, read_audio, read_pngs, read_video, write_video
 
 FRAMES, MASKS = np.array(balls()), np.array([ball(t)[1] for t in range(9)])
 INSIDE = np.array([cv2.erode(mask, np.ones((7, 7))) > 0 for mask in MASKS])

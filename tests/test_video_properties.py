@@ -16,8 +16,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from runtime import MamError
-from runtime.video.batches.ledger import Record
-from runtime.video.batches.naming import Task, name_outputs, short_hash
+from runtime.video.batches.manifest import Manifest
+from runtime.video.batches.planning import Task, name_outputs, short_hash
 from runtime.video.reading.locations import display_name, stem_of
 from runtime.video.reading.source import Source
 from runtime.video.reading.timeline import TimedPacket, Timeline, next_pts
@@ -136,9 +136,9 @@ def recorded(folder, frames):
     fill(folder / "in", frames)
 
     def record():
-        return Record(Task(str(folder / "in"), folder / "a.mp4", "mp4"), "engine", Settings())
+        return Manifest(Task(str(folder / "in"), folder / "a.mp4", "mp4"), "engine", Settings())
 
-    record().write(record().stamp_input(), folder / "a.mp4")
+    record().write(record().fingerprint_input(), folder / "a.mp4")
     return record
 
 
@@ -163,9 +163,9 @@ FRAMES = st.dictionaries(st.sampled_from("123"), st.sampled_from([b"a", b"b", b"
 def test_an_output_is_stale_exactly_when_frames_names_or_order_changed(before, after):
     with tempfile.TemporaryDirectory() as name:
         record = recorded(Path(name), before)
-        assert record().staleness() is None
+        assert record().stale_reason() is None
         fill(Path(name, "in"), after)
-        assert [record().staleness() is None for _ in range(2)] == [before == after] * 2
+        assert [record().stale_reason() is None for _ in range(2)] == [before == after] * 2
 
 
 JSON = st.recursive(
@@ -181,7 +181,7 @@ def test_a_mangled_record_means_stale(key, value):
     with tempfile.TemporaryDirectory() as name:
         record = recorded(Path(name), {"1": b"a"})()
         record.path.write_text(json.dumps(json.loads(record.path.read_text()) | {key: value} if key else value))
-        assert record.staleness()
+        assert record.stale_reason()
 
 
 @st.composite

@@ -17,8 +17,8 @@ from mamnet.datasets import Video, find_videos
 from runtime import Engine
 from runtime.images import decode
 from runtime.video.job import process
-from runtime.video.settings import Settings
 from runtime.video.reading import read_still
+from runtime.video.settings import Settings
 
 
 def locate_crops(video: Video, crops: Path) -> tuple[np.ndarray, np.ndarray]:

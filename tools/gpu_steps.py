@@ -119,9 +119,9 @@ class Run:
             raise Skipped(self.results["torch"]["skipped"])
 
     def synthetic_clips(self, count: int) -> np.ndarray:
-        from benchmarks.verify import probe_clips
+        from benchmarks.verify import synthetic_clips
 
-        return probe_clips(self.size, count)
+        return synthetic_clips(self.size, count)
 
     def _skip_without_backend(self, backend: str) -> None:
         if backend == "torch":

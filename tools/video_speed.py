@@ -22,8 +22,8 @@ from runtime.backends.cpu import CpuRunner
 from runtime.images import list_images, resize
 from runtime.spec import Spec
 from runtime.video.job import process
-from runtime.video.settings import Settings
 from runtime.video.reading import read_still
+from runtime.video.settings import Settings
 from runtime.video.writing.video_sink import X264
 
 

@@ -17,7 +17,7 @@ from runtime.clips import CLIP_FRAMES
 from runtime.errors import InputError
 from runtime.images import resize
 from runtime.progress import counted
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still
 
 from ..datasets import Video, find_videos
 from ..footage import spread

@@ -19,7 +19,7 @@ from rich.progress import Progress
 from torch import Tensor
 
 from runtime.images import resize
-from runtime.video.stills.reader import read_still
+from runtime.video.reading import read_still
 
 from ..datasets import Video
 from ..disk import cache_name, file_identity, require_free_space

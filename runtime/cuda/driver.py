@@ -6,7 +6,7 @@ import weakref
 from types import ModuleType
 from typing import Any
 
-from ..errors import BackendError, first_line, require
+from ..errors import BackendError, UnavailableError, first_line, require
 
 # The oldest driver release and the oldest compute capability that each major version of CUDA supports.
 _OLDEST_DRIVER = {12: 525, 13: 580}
@@ -30,9 +30,8 @@ def call(function: str, *arguments: Any) -> Any:
     """Call the driver, and return its result without the status."""
     status, *results = getattr(bindings(), function)(*arguments)
     if int(status):
-        raise BackendError(
-            f"CUDA failed in {function} with {status.name}. Check the GPU and its memory with nvidia-smi."
-        )
+        kind = UnavailableError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else BackendError
+        raise kind(f"CUDA failed in {function} with {status.name}. Check the GPU and its memory with nvidia-smi.")
     return results[0] if results else None
 
 
@@ -101,14 +100,14 @@ class Device:
         needed = int(version.partition(".")[0])
         instead = "install the libraries for CUDA 12 as docs/install.md says, or run model.onnx on the CPU"
         if self.architecture < _OLDEST_ARCHITECTURE.get(needed, 0):
-            raise BackendError(
+            raise UnavailableError(
                 f"{self.describe()} is too old for {library}: CUDA {needed} needs sm{_OLDEST_ARCHITECTURE[needed]} "
                 f"or later. Use a newer GPU, {instead}."
             )
         major, minor = divmod(int(call("cuDriverGetVersion")) // 10, 100)
         if major < needed:
             release = f" to {_OLDEST_DRIVER[needed]} or later" if needed in _OLDEST_DRIVER else ""
-            raise BackendError(
+            raise UnavailableError(
                 f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {library} needs CUDA {needed}. "
                 f"Upgrade the driver{release}, {instead}."
             )

@@ -19,9 +19,8 @@ import av
 from ..engine import Engine
 from ..errors import BackendError, MamError, UsageError
 from ..files import STANDARD_STREAM, StrPath, claim, remove_leftovers, scratch_in
-from .reading.source import Header
-from .reading.source import open_input
 from .reading.locations import location_of
+from .reading.source import Header, open_input
 from .reframing import reframed, window_for
 from .settings import Format, Settings, mode_for
 from .stages import add_maps

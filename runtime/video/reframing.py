@@ -15,7 +15,6 @@ import numpy as np
 
 from .frame import Frame, planes
 from .reading.source import Header
-from .reading.audio import Audio
 from .settings import Settings
 from .stages import MappedFrame
 

@@ -16,8 +16,8 @@ import numpy as np
 from ..engine import Engine
 from ..live import Live, PreparedFrame, Result
 from .frame import Frame
-from .reading.source import Items
 from .reading.audio import Audio
+from .reading.source import Items
 from .settings import Settings
 from .threads import Channel, Stopped
 

@@ -53,7 +53,9 @@ class Summary:
             names_a_file = name in message or outcome.status == "stale"
             self.problems.append(f"error: {message}" if names_a_file else f"error: {name}: {message}")
 
-    def run_single(self, source: str, output: str, engine: Engine, settings: Settings, overwrite: bool, progress: Progress) -> None:
+    def run_single(
+        self, source: str, output: str, engine: Engine, settings: Settings, overwrite: bool, progress: Progress
+    ) -> None:
         """Process the single input of a run that is not a batch. A failure is recorded and then raised again."""
         name = display_name(source)
         start = time.perf_counter()

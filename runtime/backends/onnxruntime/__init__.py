@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...cuda.driver import Device
 from ...cuda.runner import CudaRunner
-from ...errors import BackendError, InputError, require
+from ...errors import InputError, UnavailableError, require
 from ...spec import Spec
 from .. import Backend
 from ..cpu import CpuRunner
@@ -30,7 +30,7 @@ def on_gpu(path: Path, spec: Spec, index: int) -> Backend:
         raise InputError(f"{path} is the INT8 graph for CPUs. On a GPU, run the plan built from model.trt.onnx.")
     gpu = Device(index)
     if not has_cuda():
-        raise BackendError(
+        raise UnavailableError(
             "This ONNX Runtime has no CUDA support. Run model.plan, or uninstall onnxruntime and install the gpu "
             "extra on Python 3.11 or later."
         )

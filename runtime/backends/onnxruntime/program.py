@@ -12,7 +12,7 @@ import numpy as np
 
 from ...cuda.graphs import Launch, record_or_enqueue
 from ...cuda.pool import Pool
-from ...errors import BackendError, require
+from ...errors import BackendError, UnavailableError, require
 from ...spec import Spec
 from .sessions import CUDA, REINSTALL_CUDNN, explained, library_name, new_session, session_options
 
@@ -113,7 +113,7 @@ class OnnxProgram:
         }
         session = new_session(self._model, options, (CUDA, {name: str(value) for name, value in settings.items()}))
         if CUDA not in session.get_providers():
-            raise BackendError(f"ONNX Runtime cannot load CUDA's libraries or cuDNN 9. {REINSTALL_CUDNN}")
+            raise UnavailableError(f"ONNX Runtime cannot load CUDA's libraries or cuDNN 9. {REINSTALL_CUDNN}")
         return session
 
     def _bind(self, session: Any, batch: int, addresses: Mapping[str, int]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import BackendError, require
+from ...errors import BackendError, UnavailableError, require
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 
@@ -16,8 +16,8 @@ CUDA = "CUDAExecutionProvider"
 # This does not advise --force-reinstall, which would install a later cuDNN than the one that PyTorch needs.
 REINSTALL_CUDNN = "Run pip uninstall nvidia-cudnn-cu13, then install the gpu extra again."
 
-# Patterns in ONNX Runtime's messages, each with the cause and the fix. The first pattern that matches is used.
-_KNOWN_FAILURES = {
+# Patterns in ONNX Runtime's messages that show a problem of the machine, each with the cause and the fix.
+_MACHINE_PROBLEMS = {
     r"cudnn is (not |un)available|libcudnn|cudnn\w*64_\d|CUDNN_STATUS_SUBLIBRARY": (
         f"cuDNN 9 is missing or broken. {REINSTALL_CUDNN}"
     ),
@@ -27,7 +27,6 @@ _KNOWN_FAILURES = {
         "Memory ran out. Free some, or export with a smaller --max-batch."
     ),
     r"failed to load (shared )?library": "A CUDA library is missing. Reinstall the gpu extra, or use device cpu.",
-    r"(CUDA|CUDNN|CUBLAS) (failure|error)": "Check the GPU with nvidia-smi, or use device cpu.",
 }
 
 
@@ -46,10 +45,14 @@ def explained(action: str) -> Iterator[None]:
         yield
     except Exception as error:  # Its errors share no base class.
         message = " ".join(str(error).split())
-        known = (advice for pattern, advice in _KNOWN_FAILURES.items() if re.search(pattern, message, re.IGNORECASE))
-        advice = next(known, "Export it again.")
         # The cause is buried among source files and C++ signatures, so the whole message is quoted.
-        raise BackendError(f"ONNX Runtime cannot {action} the engine ({message.rstrip('. ')}). {advice}") from error
+        failure = f"ONNX Runtime cannot {action} the engine ({message.rstrip('. ')})."
+        for pattern, advice in _MACHINE_PROBLEMS.items():
+            if re.search(pattern, message, re.IGNORECASE):
+                raise UnavailableError(f"{failure} {advice}") from error
+        is_from_cuda = re.search(r"(CUDA|CUDNN|CUBLAS) (failure|error)", message, re.IGNORECASE)
+        advice = "Check the GPU with nvidia-smi, or use device cpu." if is_from_cuda else "Export it again."
+        raise BackendError(f"{failure} {advice}") from error
 
 
 def session_options() -> Any:

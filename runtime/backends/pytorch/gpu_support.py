@@ -13,7 +13,7 @@ from ...cuda.array import DeviceArray
 from ...cuda.driver import Device
 from ...cuda.graphs import RECORDING, Launch, record_or_enqueue
 from ...cuda.pool import Pool
-from ...errors import BackendError, first_line
+from ...errors import BackendError, UnavailableError, first_line
 from ...spec import Spec, TensorSpec
 
 LIBRARY = f"PyTorch {torch.__version__}"
@@ -21,15 +21,15 @@ _WARM_UP_RUNS = 3  # In these, cuDNN and torch.compile choose their kernels, whi
 
 
 def require_torch_cuda(index: int = 0) -> None:
-    """Raise a BackendError that names the cause and the fix, unless PyTorch can compute on the GPU `index`."""
+    """Raise an error that names the cause and the fix, unless PyTorch can compute on the GPU `index`."""
     if torch.version.cuda is None:
-        raise BackendError(
+        raise UnavailableError(
             f"{LIBRARY} is a CPU-only build, as PyPI's is on Windows. "
             "Install a CUDA build from pytorch.org/get-started, or use device cpu."
         )
     Device(index).require_cuda(torch.version.cuda, LIBRARY)
     if not torch.cuda.is_available():
-        raise BackendError(f"{LIBRARY} cannot start CUDA. Check the driver with nvidia-smi, or use device cpu.")
+        raise UnavailableError(f"{LIBRARY} cannot start CUDA. Check the driver with nvidia-smi, or use device cpu.")
 
 
 @contextmanager
@@ -39,13 +39,14 @@ def explained() -> Iterator[None]:
         yield
     except RuntimeError as error:
         reason = first_line(error)
+        failure = f"{LIBRARY} failed on the GPU ({reason})."
         if isinstance(error, torch.cuda.OutOfMemoryError):
-            advice = "Free some GPU memory, or export with a smaller --max-batch."
-        elif "cudnn" in reason.lower():
+            raise UnavailableError(f"{failure} Free some GPU memory, or export with a smaller --max-batch.") from error
+        if "cudnn" in reason.lower():
             advice = "cuDNN is missing, broken or of another version. Reinstall torch, and check LD_LIBRARY_PATH."
         else:
             advice = "Check that this PyTorch supports the GPU, or use device cpu."
-        raise BackendError(f"{LIBRARY} failed on the GPU ({reason}). {advice}") from error
+        raise BackendError(f"{failure} {advice}") from error
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import msgspec
 from ...errors import InputError
 from ...files import atomic, claim, write_json
 from ...migrations import migrate_manifest
+from ..reading.discovery import files_of, listing_of, stats_of
 from ..reading.locations import is_file, is_folder, is_playlist
-from ..reading.stamps import files_of, listing_of, stats_of
 from ..settings import Settings
 from .planning import Task, short_hash
 

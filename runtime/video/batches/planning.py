@@ -10,10 +10,9 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...images import IMAGE_SUFFIXES, list_images
-from ..reading.discovery import not_a_plain_file, survey
-from ..reading.locations import display_name, is_file, is_folder, is_image, is_local, is_url, real_path, stem_of
+from ..reading.discovery import is_image, is_sequence, not_a_plain_file, survey
+from ..reading.locations import display_name, is_file, is_folder, is_local, is_url, real_path, stem_of
 from ..settings import Format, Settings
-from ..stills.sequences import is_sequence
 
 MAX_NAME_BYTES = 255  # This is the limit of nearly every file system.
 TAG_LENGTHS = (8, 16, 64)  # A tag is the start of a hash of the input's path. It makes an output's name unique.

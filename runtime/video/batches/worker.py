@@ -97,7 +97,9 @@ class Worker:
             self._engine.close()
 
 
-def run_and_retry_busy(process: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Sequence[Task]) -> Iterator[Outcome]:
+def run_and_retry_busy(
+    process: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Sequence[Task]
+) -> Iterator[Outcome]:
     """Run the tasks, and at the end retry those that another run had locked. This lets two runs share a batch."""
     busy = []
     for outcome in process(tasks):

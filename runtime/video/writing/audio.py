@@ -13,8 +13,8 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from ..reading.source import Header
 from ..reading.audio import AudioDecoder
+from ..reading.source import Header
 
 SAMPLE_RATE = 48000
 BIT_RATE_PER_CHANNEL = 96000

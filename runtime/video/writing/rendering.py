@@ -11,9 +11,8 @@ import cv2
 import numpy as np
 
 from ...errors import InputError
-from ...images import resize
+from ...images import resize, to_frame_size
 from ...refinement.colours import decontaminate
-from ...images import to_frame_size
 from ..frame import FULL, LIMITED, RGB, Frame, convert, planes
 from ..reading.locations import display_name, is_file
 from ..reading.source import Source

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...images import IMAGE_SUFFIXES
-from ..reading.locations import is_folder, is_local, real_path
 from ..reading.discovery import files_of
+from ..reading.locations import is_folder, is_local, real_path
 
 _BACKUP = "replaced"  # The name that the previous output has in the temporary folder.
 

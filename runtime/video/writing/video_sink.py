@@ -16,8 +16,8 @@ from av.codec.hwaccel import HWAccel
 from ...cuda.driver import Device
 from ...errors import BackendError, InputError
 from ..frame import BT601, BT709, LIMITED, RGB
-from ..reading.source import Header
 from ..reading.audio import Audio
+from ..reading.source import Header
 from ..settings import MAP_MODES, Settings
 from ..stages import MappedFrame
 from .audio import add_audio_track
@@ -101,7 +101,7 @@ class VideoSink(Sink):
     def _try_nvenc(self, gpu: int) -> bool:
         """Open NVENC in the CUDA context that the engine uses. If that fails, note the cause and return False."""
         width, height = self._size
-        fallback = f"{self._header.name} is encoded on the CPU, because NVENC"
+        fallback = f"{self._header.name} was encoded in software, because NVENC"
         if width % 2 or height % 2:
             self._encoder_notes.append(f"{fallback} is only used for even sizes, and the output is {width}x{height}.")
             return False
