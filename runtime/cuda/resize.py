@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..arrays import check_frame_layout
 from ..errors import BackendError, first_line
-from ..inputs import check_frame_layout
 from .array import DeviceArray, StridedArray
 from .driver import Device
 from .memory import GpuMemory
