@@ -19,7 +19,7 @@ from runtime.command import print_table
 from runtime.errors import require
 from runtime.images import decode, resize
 from runtime.video.reading import read_still
-from runtime.video.threads import ahead
+from runtime.video.threads import prefetch
 
 FORMAT = 1  # The version of the JSON file that `mam-eval` writes.
 MEASURES = {"s_measure": "S", "mae": "MAE", "max_f": "max F", "boundary_f": "Boundary F", "flicker": "Flicker"}
@@ -49,7 +49,7 @@ def from_engine(engine: Engine, refine: bool = False) -> Predictions:
 
 
 def _read_frames(video: Video) -> Iterator[np.ndarray]:
-    return ahead(map(read_still, video.frames), _PREFETCHED_FRAMES)
+    return prefetch(map(read_still, video.frames), _PREFETCHED_FRAMES)
 
 
 def from_folder(folder: Path, videos: Sequence[Video]) -> Predictions:

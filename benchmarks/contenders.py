@@ -99,7 +99,7 @@ def _engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 @contextmanager
 def _polygraphy(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     """Open a plan in NVIDIA's own runner, with none of our code between the clips and TensorRT."""
-    from export.second_opinion import import_polygraphy, polygraphy_environment
+    from export.cross_check import import_polygraphy, polygraphy_environment
     from runtime.backends.tensorrt.libraries import library
 
     tensorrt = library(read_spec(contender.path).built_by.partition(" ")[0])

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from export import parity
+from export.cross_check import ask_polygraphy, make_case, reproduction_folder
 from export.forms import deploy
 from export.reference import reference_maps, torch_engine
-from export.second_opinion import ask_polygraphy, evidence_folder, make_case
 from mamnet.base import Network
 from runtime import Engine
 from runtime.spec import PLAN_SUFFIXES
@@ -67,4 +67,4 @@ class Verifier:
             return torch_engine(deploy(self._networks[contender.network], spec.size, spec.motion, spec.stream), spec)
 
         case = make_case(spec, synthetic_clips(self._size, batch), expected, on_cpu)
-        return ask_polygraphy(contender.path, None, spec, contender.device, case, evidence_folder(contender.path))
+        return ask_polygraphy(contender.path, None, spec, contender.device, case, reproduction_folder(contender.path))

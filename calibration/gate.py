@@ -14,7 +14,7 @@ from runtime import AccuracyError, Engine
 
 from .reporter import SILENT, Reporter
 
-S_LOSS_LIMIT = 0.005  # The default tolerance for labelled footage.
+MAX_S_MEASURE_DROP = 0.005  # The default tolerance for labelled footage.
 DISAGREEMENT_LIMIT = 0.05  # The default tolerance for unlabelled footage.
 # The S-measure normalises each map and sees only labelled frames, so on its own it would pass a faint map. Labelled
 # footage therefore has a limit on disagreement too.
@@ -112,7 +112,7 @@ class Gate:
         # Labels are used only if every clip has one. Otherwise the S-measure would ignore the unlabelled clips.
         self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else []
         self._reference_score = self._mean_s_measure(self.reference) if self._labels else 0.0
-        default_tolerance = S_LOSS_LIMIT if self._labels else DISAGREEMENT_LIMIT
+        default_tolerance = MAX_S_MEASURE_DROP if self._labels else DISAGREEMENT_LIMIT
         self.limit = default_tolerance if tolerance is None else tolerance
 
     def judge(self, candidate: Engine) -> Verdict:

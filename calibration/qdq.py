@@ -1,6 +1,6 @@
 """Inserting QuantizeLinear and DequantizeLinear (Q/DQ) nodes, to turn an FP32 graph into an INT8 one.
 
-`Layout` decides which layers and tensors are quantised. `Quantiser` builds a graph for CPUs or for TensorRT.
+`QdqPlacement` decides which layers and tensors are quantised. `Quantiser` builds a graph for CPUs or for TensorRT.
 """
 
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from mamnet.base import Anatomy
+from mamnet.base import LayerRoles
 
 from .graphs import add_constant, add_node, drop_unused_constants, float_tensors, redirect, values_of
 from .layers import is_layer, layers_of
@@ -26,15 +26,17 @@ _FP16_MIN_SUBNORMAL = 2.0**-24
 _MIN_SCALE = 2.0**-20  # The TensorRT graph stores scales in FP16, where they must not round to zero.
 
 
-class Layout:
+class QdqPlacement:
     """The layers and tensors to quantise. They are identified by name, so the layout also fits copies of the graph."""
 
-    def __init__(self, model: ir.Model, anatomy: Anatomy) -> None:
+    def __init__(self, model: ir.Model, layer_roles: LayerRoles) -> None:
         self.model = model
-        self.anatomy = anatomy
+        self.layer_roles = layer_roles
         self._nodes = layers_of(model)
-        self.cpu_layers = [name for name in self._nodes if not anatomy.matches(anatomy.never_int8, name)]
-        self.tensorrt_layers = [name for name in self.cpu_layers if not anatomy.matches(anatomy.cpu_only_int8, name)]
+        self.cpu_layers = [name for name in self._nodes if not layer_roles.matches(layer_roles.never_int8, name)]
+        self.tensorrt_layers = [
+            name for name in self.cpu_layers if not layer_roles.matches(layer_roles.cpu_only_int8, name)
+        ]
         self._upstream_of_a_layer: set[ir.Node] = set()
         for node in reversed(model.graph):
             if any(is_layer(consumer) or consumer in self._upstream_of_a_layer for consumer in node.successors()):
@@ -69,7 +71,9 @@ class Layout:
 
     def _residual_adds(self, layers: Collection[str]) -> list[tuple[ir.Node, str]]:
         """Return each residual Add that follows one of `layers`, with the name of its skip input."""
-        outputs = [self._nodes[name].outputs[0] for name in layers if self.anatomy.matches(self.anatomy.residual, name)]
+        outputs = [
+            self._nodes[name].outputs[0] for name in layers if self.layer_roles.matches(self.layer_roles.residual, name)
+        ]
         return [
             (add, _name(add.inputs[1 - index]))
             for output in outputs
@@ -95,7 +99,7 @@ def _name(value: ir.Value | None) -> str:
 class Quantiser:
     """Builds INT8 copies of the layout's graph. In both methods, `keep` names layers that stay in floating point."""
 
-    layout: Layout
+    layout: QdqPlacement
     ranges: Mapping[str, tuple[float, float]]  # The (low, high) of each of `layout.tensors()`.
     means: Mapping[str, np.ndarray]  # The channel means of each of `layout.layer_inputs()`.
 

@@ -9,11 +9,11 @@ from runtime.files import StrPath, atomic
 from runtime.spec import PLAN_SUFFIXES, read_spec
 
 from . import parity
+from .cross_check import check_reproduction_folder, reproduction_folder
 from .folder import refuse_foreign
 from .plan import find_builder
 from .report import Check, OutputFile, Status
-from .second_opinion import evidence_folder, refuse_foreign_evidence
-from .verify import Expected, add_second_opinion, reference_engine, write_plan
+from .verify import Expected, cross_check_failure, reference_engine, write_plan
 
 
 def build(
@@ -40,7 +40,7 @@ def build(
     if path.suffix.lower() not in PLAN_SUFFIXES:
         raise InputError(f"{path} would not be recognised as a plan. End its name in .plan.")
     refuse_foreign([path], "-o")
-    refuse_foreign_evidence(evidence_folder(path))
+    check_reproduction_folder(reproduction_folder(path))
     builder = find_builder(targets, device)
 
     with atomic(path) as temporary:
@@ -54,7 +54,7 @@ def build(
                 plan.add(Check(Status.SKIPPED, f"its whole maps against the ONNX file. {message_for(error)}"))
         expected = Expected("the ONNX file", maps)
         write_plan(builder, source, plan, device, expected)
-        add_second_opinion(plan, source, device, expected)
+        cross_check_failure(plan, source, device, expected)
         if failure := plan.failure:
             can_fall_back = failure.status is Status.INACCURATE and spec.precision != "fp32"
             advice = " On this GPU, mam-export would try again with more in FP32." if can_fall_back else ""

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from calibration.graphs import add_constant, add_node, drop_unused_constants, redirect, to_bytes, values_of
 from calibration.layers import is_layer
-from mamnet.base import Anatomy
+from mamnet.base import LayerRoles
 from runtime import Engine
 from runtime.backends.onnxruntime import cpu_runner
 from runtime.backends.onnxruntime.fp32 import to_fp32
@@ -49,10 +49,10 @@ class Fallback:
     nodes: frozenset[str] = frozenset()
 
 
-def fp32_fallbacks(model: ir.Model, anatomy: Anatomy, unsafe: Collection[str]) -> list[Fallback]:
+def fp32_fallbacks(model: ir.Model, layer_roles: LayerRoles, unsafe: Collection[str]) -> list[Fallback]:
     """What to keep in FP32 on each attempt: first only the `unsafe` nodes, then more, and at last every node."""
     names = [str(node.name) for node in model.graph]
-    read_start, decoder_start = (names.index(layer) for layer in anatomy.attention)
+    read_start, decoder_start = (names.index(layer) for layer in layer_roles.attention)
     memory_read = names[read_start:decoder_start]
     parts = {
         # TensorRT's fused attention kernels accumulate in FP16, which the simulation does not model.

@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
+from calibration.fallback import Sensitivity
 from calibration.gate import Verdict
 from calibration.graphs import to_bytes
 from calibration.layers import layers_of
-from calibration.qdq import Layout, Quantiser
+from calibration.qdq import QdqPlacement, Quantiser
 from calibration.ranges import measure, peaks
-from calibration.repair import Sensitivity, repair
 from runtime import AccuracyError, Engine
 from runtime.backends.opening import onnx_on_cpu
 from runtime.backends.openvino import library as openvino
@@ -45,7 +45,7 @@ class OnnxWriter:
 
     def __init__(self, graph: ir.Model, reference: Reference) -> None:
         self._graph, self._reference, self._spec = graph, reference, reference.model.spec
-        self._fp32_checks = [require_pass(reference.check_rounding(reference.fp32, "fp32", "The FP32 graph", ON_CPU))]
+        self._fp32_checks = [require_pass(reference.check_parity(reference.fp32, "fp32", "The FP32 graph", ON_CPU))]
         if self._spec.share_deep > 1:  # If the sharing alone misses the gate, no choice of precision can help.
             name = f"--share-deep {self._spec.share_deep} alone"
             verdict = reference.gate.judge(reference.fp32)
@@ -55,17 +55,17 @@ class OnnxWriter:
         """The attempts to make with `write_for_gpu`, in order."""
         if self._spec.precision == "fp32":
             return [Fallback()]
-        clips = self._reference.reporter.track(self._reference.range_clips, "FP16's range")
+        clips = self._reference.reporter.track(self._reference.overflow_test_clips, "FP16's range")
         unsafe = unsafe_nodes(self._graph, peaks(self._graph, self._spec, clips))
         if layers_of(self._graph).keys() <= set(unsafe):
             raise AccuracyError("No layer of this checkpoint stays within FP16's range.")
-        return fp32_fallbacks(self._graph, self._reference.model.network.anatomy, unsafe)
+        return fp32_fallbacks(self._graph, self._reference.model.network.layer_roles, unsafe)
 
     def write_for_gpu(self, file: OutputFile, fallback: Fallback) -> None:
         """Write the graph that TensorRT builds from. If it fails a check, that is in `file`, and nothing is written."""
         if self._spec.precision == "fp32":
             file.add(*self._fp32_checks)
-            spec = self._reference.measured_spec(self._reference.fp32, self._spec)
+            spec = self._reference.with_expected_outputs(self._reference.fp32, self._spec)
             file.temporary.write_bytes(engine_file(self._graph, spec))
             return
         if self._spec.precision == "fp16":
@@ -83,22 +83,22 @@ class OnnxWriter:
         reference, name = self._reference, file.path.name
         graph = to_half(self._graph, fp32_nodes)
         with simulated(graph, self._spec) as engine:
-            file.add(reference.check_rounding(engine, "fp16", name, SIMULATED))
+            file.add(reference.check_parity(engine, "fp16", name, SIMULATED))
             if not file.failure and not self._spec.exact:
                 file.add(reference.check_gate(reference.gate.judge(engine), name, SIMULATED))
             if file.failure:
                 return
-            spec = reference.measured_spec(engine, self._spec)
+            spec = reference.with_expected_outputs(engine, self._spec)
         self._write_with_bfloat16_trial(file, graph, spec)
 
     def write_int8_for_cpu(self, file: OutputFile) -> None:
         """A CPU needs another INT8 graph than TensorRT. Its activations are unsigned, and more are quantised."""
         int8, reference = self._int8, self._reference
-        graph, kept, verdict = int8.repair(file.path.name, int8.cpu_layers, int8.for_cpu, int8.run_on_cpu)
+        graph, kept, verdict = int8.search_fallback(file.path.name, int8.cpu_layers, int8.for_cpu, int8.run_on_cpu)
         with int8.run_on_cpu(graph) as engine:
             where = f"on the CPU, with {engine.backend.library}"
             file.add(reference.check_gate(verdict, file.path.name, where), int8.summary(int8.cpu_layers, kept))
-            spec = reference.measured_spec(engine, engine.spec)
+            spec = reference.with_expected_outputs(engine, engine.spec)
         self._write_with_bfloat16_trial(file, graph, spec)
 
     def _write_int8_for_tensorrt(self, file: OutputFile, fp32_nodes: Collection[str]) -> None:
@@ -112,14 +112,16 @@ class OnnxWriter:
 
         verdict = None
         if int8.kept_for_tensorrt is None:  # The search is slow, so later attempts reuse its result.
-            graph, int8.kept_for_tensorrt, verdict = int8.repair(file.path.name, int8.tensorrt_layers, quantise, run)
+            graph, int8.kept_for_tensorrt, verdict = int8.search_fallback(
+                file.path.name, int8.tensorrt_layers, quantise, run
+            )
         else:
             graph = quantise(int8.kept_for_tensorrt)
         with run(graph) as engine:
             file.add(reference.check_gate(verdict or reference.gate.judge(engine), file.path.name, SIMULATED))
             if file.failure:
                 return
-            spec = reference.measured_spec(engine, self._spec)
+            spec = reference.with_expected_outputs(engine, self._spec)
         file.add(int8.summary(int8.tensorrt_layers, int8.kept_for_tensorrt))
         file.temporary.write_bytes(engine_file(graph, spec))
 
@@ -143,7 +145,7 @@ class _Int8Graphs:
         self._cpu_spec = replace(model.spec, cpu_only=True, gated_on_openvino=openvino.usable())
         self._clips = np.stack([sample.pixels for sample in model.footage.calibration])
         reporter.say(f"Measuring ranges on {len(self._clips)} clips.")
-        layout = Layout(graph, model.network.anatomy)
+        layout = QdqPlacement(graph, model.network.layer_roles)
         statistics = measure(graph, model.spec, list(self._clips), layout.tensors(), layout.layer_inputs(), reporter)
         quantiser = Quantiser(layout, statistics.ranges(model.options.ranges), statistics.channel_mean)
         self.for_cpu, self.for_tensorrt = quantiser.for_cpu, quantiser.for_tensorrt
@@ -151,7 +153,7 @@ class _Int8Graphs:
         self.kept_for_tensorrt: list[str] | None = None
         # Quantisation harms the same layers in both graphs, so they are ranked on the CPU's, which runs far faster.
         self._sensitivity = Sensitivity(
-            layout.anatomy.groups(layout.cpu_layers),
+            layout.layer_roles.groups(layout.cpu_layers),
             lambda kept: self.run_on_cpu(self.for_cpu(kept)),
             reference.fp32,
             self._clips,
@@ -160,7 +162,7 @@ class _Int8Graphs:
     def run_on_cpu(self, graph: ir.Model) -> Engine:
         return cpu_engine(graph, self._cpu_spec)
 
-    def repair(
+    def search_fallback(
         self,
         name: str,
         layers: list[str],
@@ -181,7 +183,7 @@ class _Int8Graphs:
             return run(latest)
 
         reference.reporter.say(f"Checking {name}.")
-        result = repair(layers, engine_keeping, reference.gate, self._sensitivity, reference.reporter)
+        result = search_fallback(layers, engine_keeping, reference.gate, self._sensitivity, reference.reporter)
         if not result.verdict.passed:
             require_pass(reference.check_gate(result.verdict, name, ON_CPU))
         return latest, result.kept, result.verdict  # The search stops at the first graph that passes.
@@ -198,7 +200,7 @@ def try_bfloat16(graph: ir.Model, spec: Spec, reference: Reference) -> tuple[boo
         text = "bfloat16, which needs OpenVINO and a CPU that has it. Every CPU will use FP32 instead"
         return False, Check(Status.SKIPPED, text)
     with cpu_engine(graph, replace(spec, bfloat16=True)) as engine:
-        differences = [parity.compare(parity.maps_of(engine, reference.clips), reference.unrounded_maps)]
+        differences = [parity.compare(parity.maps_of(engine, reference.clips), reference.fp32_maps)]
         if spec.precision == "fp16" and reference.footage_clips:  # Real frames lose more than the synthetic clip.
             clips = np.stack(reference.footage_clips)
             differences.append(parity.compare(parity.maps_of(engine, clips), parity.maps_of(reference.fp32, clips)))

@@ -12,15 +12,15 @@ from runtime.errors import require
 from runtime.files import write_json
 from runtime.spec import read_spec
 
+from .cross_check import check_reproduction_folder, reproduction_folder
 from .folder import PLAN, PREVIOUS_PLAN, WORST_FRAMES, foreign_plans, publishing
 from .options import Options
 from .plan import Builder, find_builder, optional_gpu
 from .reference import Model, Reference, load_model, require_pass, torch_engine
 from .report import Check, OutputFile, Report, Status, remember_checkpoint
-from .second_opinion import evidence_folder, refuse_foreign_evidence
 from .torch_file import write_program
 from .tracing import to_onnx
-from .verify import Expected, add_second_opinion, verify_on_gpu, write_plan
+from .verify import Expected, cross_check_failure, verify_on_gpu, write_plan
 
 
 def export_model(options: Options, say: Callable[[str], None] = lambda message: None, bars: bool = False) -> Report:
@@ -40,7 +40,7 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
     optional_gpu(options.device)  # If the user named a GPU that is not there, this fails before any work.
     builder, folder = _choose_builder(options, say), Path(options.out)
     if builder:
-        refuse_foreign_evidence(evidence_folder(folder / PLAN))
+        check_reproduction_folder(reproduction_folder(folder / PLAN))
     had_plan = builder is not None and (folder / PLAN).exists()
 
     with publishing(folder, _planned_names(options, builder), options.overwrite) as staging:
@@ -160,7 +160,7 @@ def _export_onnx(
         # If no attempt passed on the GPU, more FP32 gained nothing, so the first and fastest file is the one to keep.
         chosen = candidates[0] if failure else candidates[-1]
         if plan and _was_built(plan):
-            add_second_opinion(plan, candidates[-1].temporary, options.device, _expected(reference, plan))
+            cross_check_failure(plan, candidates[-1].temporary, options.device, _expected(reference, plan))
             # A crash can leave CUDA unusable in this process, so ONNX Runtime goes last, and never after a crash.
             if not (plan.failure and plan.failure.status is Status.CRASHED):
                 verify_in_onnx_runtime(chosen)

@@ -123,7 +123,7 @@ class Reference:
         return maps
 
     @cached_property
-    def unrounded_maps(self) -> parity.Maps:
+    def fp32_maps(self) -> parity.Maps:
         """The maps that this engine would give without rounding. With `--share-deep` they differ from `maps`."""
         if self.model.spec.share_deep == 1:
             return self.maps
@@ -137,7 +137,7 @@ class Reference:
         return [sample.pixels for sample in samples[:MAX_FOOTAGE_CLIPS]]
 
     @cached_property
-    def range_clips(self) -> list[np.ndarray]:
+    def overflow_test_clips(self) -> list[np.ndarray]:
         """The clips on which FP16 must not overflow."""
         size = self.model.spec.size
         return [parity.synthetic_clip(size), parity.extreme_clip(size), *self.footage_clips]
@@ -158,9 +158,9 @@ class Reference:
     def _fp32_probe_samples(self) -> np.ndarray:
         return probe.sample_outputs(self.fp32.backend, probe.probe_clips(self.model.spec))
 
-    def check_rounding(self, engine: Engine, precision: str, name: str, where: str) -> Check:
+    def check_parity(self, engine: Engine, precision: str, name: str, where: str) -> Check:
         """Compare the engine of the file `name` with PyTorch, within the limits of `precision`."""
-        difference = parity.compare(parity.maps_of(engine, self.clips), self.unrounded_maps)
+        difference = parity.compare(parity.maps_of(engine, self.clips), self.fp32_maps)
         limits = replace(self.model.spec, precision=precision, share_deep=1)
         return parity.check(difference, limits, name, f"against PyTorch, {where}")
 
@@ -175,7 +175,7 @@ class Reference:
             "Choose a milder mode, give more varied --calib footage, or raise --tolerance.",
         )
 
-    def measured_spec(self, engine: Engine, spec: Spec) -> Spec:
+    def with_expected_outputs(self, engine: Engine, spec: Spec) -> Spec:
         """Add to `spec` what later checks need to know of this engine: its probe outputs and its drift."""
         if not spec.exact:
             spec = replace(spec, drift=parity.compare(parity.maps_of(engine, self.clips), self.maps).mean)

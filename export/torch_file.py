@@ -39,7 +39,7 @@ def write_program(reference: Reference, file: OutputFile) -> None:
     program = to_program(copy.deepcopy(module).half() if is_half else module, spec.inputs)
 
     def verify(engine: Engine, where: str) -> None:
-        file.add(require_pass(reference.check_rounding(engine, spec.precision, name, where)))
+        file.add(require_pass(reference.check_parity(engine, spec.precision, name, where)))
         if not spec.exact:
             file.add(require_pass(reference.check_gate(reference.gate.judge(engine), name, where)))
 
@@ -47,10 +47,10 @@ def write_program(reference: Reference, file: OutputFile) -> None:
     if is_half:
         in_fp32 = copy.deepcopy(program.module(check_guards=False)).float()
         as_on_gpu = torch_engine(_Fp16Simulator(in_fp32).run, spec)
-        for clip in reference.range_clips:  # The simulator raises an error if a tensor nears FP16's limit.
+        for clip in reference.overflow_test_clips:  # The simulator raises an error if a tensor nears FP16's limit.
             as_on_gpu(clip)
         verify(as_on_gpu, SIMULATED)
-    metadata = reference.measured_spec(as_on_gpu, spec).dumps()
+    metadata = reference.with_expected_outputs(as_on_gpu, spec).dumps()
     content = io.BytesIO()  # PyTorch's own file writer does not survive a full disk.
     torch.export.save(program, content, extra_files={"mam_vsod": metadata})
     file.temporary.write_bytes(content.getbuffer())

@@ -14,9 +14,9 @@ from runtime.probe import probe_error
 from runtime.spec import read_spec
 
 from . import parity
+from .cross_check import ask_polygraphy, clear_reproduction, make_case, reproduction_folder
 from .plan import Builder, Plan, build_plan, find_gpu
 from .report import Check, OutputFile, Status
-from .second_opinion import ask_polygraphy, clear_evidence, evidence_folder, make_case
 
 
 @dataclass(frozen=True)
@@ -100,13 +100,13 @@ def write_plan(builder: Builder, onnx_file: Path, file: OutputFile, device: str 
         return
     verify_on_gpu(file, device, expected)
     if not file.failure:
-        clear_evidence(evidence_folder(file.path))
+        clear_reproduction(reproduction_folder(file.path))
     elif file.failure.status is Status.CRASHED and not builder.supports_this_gpu:
         advice = "TensorRT-RTX does not support this GPU. Install the tensorrt extra."
         file.checks[-1] = Check(Status.UNSUPPORTED, f"{advice} {file.failure.text}")
 
 
-def add_second_opinion(file: OutputFile, onnx_file: Path, device: str | None, expected: Expected) -> None:
+def cross_check_failure(file: OutputFile, onnx_file: Path, device: str | None, expected: Expected) -> None:
     """Rerun a plan's failure in Polygraphy, and add to its message whether the plan or our own code is at fault."""
     failure = file.failure
     if not failure or not failure.batch or expected.maps is None:
@@ -115,7 +115,7 @@ def add_second_opinion(file: OutputFile, onnx_file: Path, device: str | None, ex
     clips = parity.synthetic_batch(spec)
     order = np.arange(failure.batch) % len(clips)
     case = make_case(spec, clips[order], parity.select(expected.maps, order), partial(reference_engine, onnx_file))
-    opinion = ask_polygraphy(file.temporary, onnx_file, spec, device, case, evidence_folder(file.path))
+    opinion = ask_polygraphy(file.temporary, onnx_file, spec, device, case, reproduction_folder(file.path))
     file.checks[-1] = replace(failure, text=f"{failure.text} {opinion}")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class LayerRoles:
     """A network's layers by their role, so that no other code needs to know their names.
 
     A layer is a convolution or a linear layer, named after its module. Each pattern is a regular expression that must
@@ -16,7 +16,7 @@ class Anatomy:
 
     Attributes:
         backbone: The pattern of the pretrained layers, which train at a lower learning rate or not at all.
-        delicate: The pattern of the layers that feed a softmax, which the full learning rate would saturate.
+        feeds_softmax: The pattern of the layers that feed a softmax, which the full learning rate would saturate.
         residual: The pattern of the layers whose output is added to a skip connection that should be quantised.
         never_int8: The pattern of the layers for which INT8 would cost much accuracy and save little time.
         group: Layers for which this pattern matches the same text fall back from INT8 to floating point together.
@@ -26,7 +26,7 @@ class Anatomy:
     """
 
     backbone: str
-    delicate: str
+    feeds_softmax: str
     residual: str
     never_int8: str
     group: str
@@ -49,7 +49,7 @@ class Network(nn.Module):
     """A reference network. Calling it: uint8 RGB (B, T, S, S, 3) -> saliency (B, T, S, S) in [0, 1]."""
 
     name: ClassVar[str]
-    anatomy: Anatomy
+    layer_roles: LayerRoles
     backbone: str
     motion_head: nn.Module | None
     non_commercial = False  # Whether its weights descend from some that are not for commercial use.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
-from .base import Anatomy, Network
+from .base import LayerRoles, Network
 
 WIDTH = 64  # The number of channels throughout the decoder.
 KEY, VALUE = 64, 128  # The numbers of channels of the attention's keys and values.
@@ -50,7 +50,7 @@ def fold_batch_norm(module: AnyModule) -> AnyModule:
     return folded.requires_grad_(False)
 
 
-class Unit(nn.Sequential):
+class ConvBnRelu(nn.Sequential):
     """Convolution, BatchNorm, ReLU."""
 
     conv: nn.Conv2d
@@ -107,7 +107,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: str) -> None:
         super().__init__()
         self.resnet = ResNet(backbone)
-        self.reduce = nn.ModuleList(Unit(channels, WIDTH, 1) for channels in self.resnet.channels)
+        self.reduce = nn.ModuleList(ConvBnRelu(channels, WIDTH, 1) for channels in self.resnet.channels)
 
     def forward(self, frames: Tensor) -> tuple[list[Tensor], Tensor]:
         """uint8 RGB (N, S, S, 3) -> r2..r5 and the unreduced res5."""
@@ -134,7 +134,7 @@ class ASTM(nn.Module):
         super().__init__()
         self.query = KeyValue(channels)
         self.memory = KeyValue(channels)
-        self.reduce = Unit(2 * VALUE, WIDTH, 1)
+        self.reduce = ConvBnRelu(2 * VALUE, WIDTH, 1)
 
     def forward(self, query: Tensor, before: Tensor, after: Tensor) -> Tensor:
         """A frame's query, and the memory of its previous and next frame, (N, 192, h, w) each -> (N, 64, h, w)."""
@@ -165,11 +165,11 @@ class DecoderStage(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.spatial = Unit(WIDTH, WIDTH, 3)
-        self.temporal = Unit(WIDTH, WIDTH, 3)
+        self.spatial = ConvBnRelu(WIDTH, WIDTH, 3)
+        self.temporal = ConvBnRelu(WIDTH, WIDTH, 3)
         self.fuse_query = FFS(WIDTH)
         self.fuse_memory = FFS(2 * WIDTH)
-        self.merge = Unit(3 * WIDTH, WIDTH, 3)
+        self.merge = ConvBnRelu(3 * WIDTH, WIDTH, 3)
 
     def forward(self, d: Tensor, m: Tensor, own: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
         """`own` is the frame's r_n (N, 64, h, w), and `before` and `after` are its neighbours'."""
@@ -194,7 +194,7 @@ class Head(nn.Module):
 
     def __init__(self, *channels: int) -> None:
         super().__init__()
-        self.units = nn.ModuleList(Unit(inputs, outputs, 3) for inputs, outputs in pairwise(channels))
+        self.units = nn.ModuleList(ConvBnRelu(inputs, outputs, 3) for inputs, outputs in pairwise(channels))
         self.out = nn.Conv2d(channels[-1], 1, 3, padding=1)
 
     def forward(self, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
@@ -222,9 +222,9 @@ class MMN(Network):
     """The reference network. It decodes frame by frame, as the authors do."""
 
     name = "paper"
-    anatomy = Anatomy(
+    layer_roles = LayerRoles(
         backbone=r"encoder\.resnet\.",
-        delicate=r"astm\.(query|memory)\.",
+        feeds_softmax=r"astm\.(query|memory)\.",
         residual=r"encoder\.resnet\.layer\d\.\d+\.conv",
         # conv_h has one output channel, so it is cheap, and its errors would scale whole feature maps.
         # The convolutions that compute only the image's border are cheap too.

@@ -163,13 +163,13 @@ class _Edges(nn.Module):
 
     def __init__(self, size: int, stride: int) -> None:
         super().__init__()
-        self.size, self.depth = size, _depth(stride)
+        self.size, self.max_in_flight = size, _depth(stride)
         length = size // stride
         indices = torch.arange(length**2).view(1, 1, length, length)
-        lines = torch.stack([oriented[0, 0, : self.depth] for oriented in from_each_edge(indices)])
+        lines = torch.stack([oriented[0, 0, : self.max_in_flight] for oriented in from_each_edge(indices)])
         self.register_buffer("pixels", lines.permute(2, 0, 1).flatten(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         channels, length = x.shape[1:3]
         lines = x.permute(0, 2, 3, 1).flatten(1, 2).index_select(1, self.pixels)
-        return resize(lines.reshape(-1, length, 4, self.depth * channels).permute(0, 3, 1, 2), (self.size, 4))
+        return resize(lines.reshape(-1, length, 4, self.max_in_flight * channels).permute(0, 3, 1, 2), (self.size, 4))

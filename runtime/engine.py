@@ -16,7 +16,7 @@ from .cuda.array import DeviceArray
 from .cuda.memory import GpuMemory
 from .errors import InputError
 from .files import StrPath
-from .schedule import Schedule
+from .schedule import Scheduler
 from .session import Session
 
 if TYPE_CHECKING:
@@ -172,7 +172,7 @@ class Engine:
             batch_shape = clips.shape[:-4]  # This is empty for a single clip.
             clips = clips.reshape((math.prod(batch_shape), *clips.shape[-4:]))
             maps = memory.empty((len(clips), maps_per_clip, size, size), for_caller=True)
-        Schedule(self.session, memory, output).run_clips(clips, maps)
+        Scheduler(self.session, memory, output).run_clips(clips, maps)
         return maps.reshape((*batch_shape, maps_per_clip, size, size))
 
 

@@ -4,7 +4,7 @@ Each frame goes through three steps. `Live.push` does all three for an array, an
 
 1. `Live.prepare` resizes the frame to the network's size and detects a scene cut.
 2. `Live.infer` runs the engine, and gives a small `Result` for each frame.
-3. `Result.small_map` or `Result.alpha` turns that into a map.
+3. `Result.low_res_map` or `Result.alpha` turns that into a map.
 """
 
 import threading
@@ -19,10 +19,10 @@ from .cuda.array import DeviceArray, is_gpu_array
 from .cuda.memory import GpuMemory
 from .errors import InputError, require
 from .images import resize, to_frame_size
-from .refinement import FrameView, Patch, Refiner, Region, RgbView, fit_edges
+from .refinement import FrameView, Refiner, Region, RegionLogits, RgbView, fit_edges
 from .refinement.regions import sigmoid
 from .scenes import is_cut_between_thumbnails, read_thumbnails
-from .schedule import Mapper, Schedule
+from .schedule import Mapper, Scheduler
 from .session import Session
 
 
@@ -41,11 +41,11 @@ class Result:
     """What the engine found in a frame. The methods need no engine and keep no state, so any thread may call them."""
 
     frame: PreparedFrame
-    output: Any  # The network's own map, or a `Patch` if the video is refined.
+    output: Any  # The network's own map, or a `RegionLogits` if the video is refined.
 
-    def small_map(self) -> np.ndarray:
+    def low_res_map(self) -> np.ndarray:
         """The whole frame's map at the network's size, as float32 in [0, 1]."""
-        if isinstance(self.output, Patch):
+        if isinstance(self.output, RegionLogits):
             return sigmoid(self.output.resample(Region.whole(self.frame.shape), self.frame.pixels.shape[:2]))
         return self.output
 
@@ -125,7 +125,7 @@ class Live:
                 yield Result(finished, output)
 
     def _new_mapper(self, first: PreparedFrame) -> Mapper[PreparedFrame]:
-        schedule = Schedule(self._session, self._session.memory_of(first.pixels), self._output)
+        schedule = Scheduler(self._session, self._session.memory_of(first.pixels), self._output)
         return Refiner(schedule) if self._refine else schedule.mapper()
 
     def _detect_cut(self, pixels: Array, memory: Memory, force_cut: bool = False) -> bool:

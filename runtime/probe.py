@@ -72,9 +72,9 @@ def sample_outputs(backend: Backend, clips: np.ndarray) -> np.ndarray:
     names = _sampled_outputs(spec)
     outputs = {name: np.empty(spec.outputs[name].at(len(clips)), np.float32) for name in names}
     if spec.stream:  # The outputs of the last step remain, and those depend on the states.
-        before, current = backend.state(), backend.state()
+        before, current = backend.new_state(), backend.new_state()
         for frame in clips[0]:
-            new_state = backend.state()
+            new_state = backend.new_state()
             inputs: dict[str, Array] = {"frame": frame[None, None], "before": before, "current": current}
             backend.submit(inputs, {**outputs, "next": new_state})()
             before, current = current, new_state

@@ -29,7 +29,7 @@ class Mapper(Protocol[Tag]):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Scheduler:
     """Runs an engine for one `output`, "saliency" or "motion", on pixels and maps that are in `memory`."""
 
     session: Session
@@ -109,7 +109,7 @@ class Schedule:
 class ClipQueue(Generic[Tag]):
     """Gathers clips into batches, and keeps as many runs in flight as the back end can overlap."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Scheduler) -> None:
         self._schedule = schedule
         self._batch: list[tuple[Sequence[Array], Tag]] = []
         self._in_flight: deque[tuple[Wait, Array, Sequence[Tag]]] = deque()
@@ -131,7 +131,7 @@ class ClipQueue(Generic[Tag]):
         self._batch = []
         wait, maps = self._schedule.start(clips)
         self._in_flight.append((wait, maps, tags))
-        if len(self._in_flight) == self._schedule.session.depth:
+        if len(self._in_flight) == self._schedule.session.max_in_flight:
             yield from self._finish_oldest()
 
     def _finish_oldest(self) -> Iterator[tuple[Tag, Array]]:
@@ -143,7 +143,7 @@ class ClipQueue(Generic[Tag]):
 class _ClipMapper(Generic[Tag]):
     """The `Mapper` for a clip engine."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Scheduler) -> None:
         self._schedule = schedule
         self._is_motion = schedule.output == "motion"
         self._splitter = ClipSplitter[tuple[Array, Tag]](for_pairs=self._is_motion)
@@ -172,11 +172,13 @@ class _ClipMapper(Generic[Tag]):
 class _StreamMapper(Generic[Tag]):
     """The `Mapper` for a stream engine. Each step encodes one frame, and decodes an earlier one from saved features."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Scheduler) -> None:
         self._schedule = schedule
         self._delay = 2 if schedule.output == "motion" else 1  # The steps until a frame's map is decoded.
         with schedule.session.use() as backend:
-            self._states = [backend.state() for _ in range(3)]  # A ring buffer with the last three frames' features.
+            self._states = [
+                backend.new_state() for _ in range(3)
+            ]  # A ring buffer with the last three frames' features.
         self._waiting: deque[Tag] = deque()
         self._last_frame: Array | None = None
         self._steps = 0

@@ -22,7 +22,7 @@ class Session:
 
     def __init__(self, backend: Backend) -> None:
         self.spec = backend.spec
-        self.depth = backend.depth
+        self.max_in_flight = backend.max_in_flight
         self._backend = backend
         self._users = 0
         self._idle = threading.Condition()

@@ -11,7 +11,7 @@ import torch
 from runtime import Engine
 from runtime.backends.cpu import CpuRunner
 from runtime.backends.pytorch import gpu_support
-from runtime.cuda import array, driver, memory, pool, resize
+from runtime.cuda import array, driver, memory, resize, resources
 from runtime.cuda.array import DeviceArray
 from runtime.cuda.driver import Device, has_gpu
 from runtime.cuda.runner import CudaRunner
@@ -24,7 +24,7 @@ def fake_driver(request, monkeypatch):
     if has_gpu():
         pytest.skip("the fake driver's addresses must not reach a real one")
     fake = pytest.importorskip("tests.fake_cuda").FakeDriver(getattr(request, "param", 0))
-    for module in (driver, pool, memory):
+    for module in (driver, resources, memory):
         monkeypatch.setattr(module, "bindings", lambda: fake)
     monkeypatch.setattr(array, "_views", lambda: SimpleNamespace(from_any_interface=lambda given, _: given.view()))
     yield fake
@@ -107,15 +107,15 @@ def on_fake(fake, spec, while_queueing=lambda: None):
     class Program:
         library = "fake"
 
-        def __init__(self, pool, stream):
-            self.spec, self.pool, self.stream = spec, pool, stream
+        def __init__(self, resources, stream):
+            self.spec, self.resources, self.stream = spec, resources, stream
 
         def prepare(self, batch, addresses, record):
             def enqueue():
                 while_queueing()
                 queue_network(fake, spec, self.stream, batch, addresses)
 
-            return self.pool.graph(self.stream, enqueue) if record else enqueue
+            return self.resources.graph(self.stream, enqueue) if record else enqueue
 
     return Engine(CudaRunner(Device(0), Program))
 

@@ -20,8 +20,8 @@ from benchmarks.measure import take_turns
 from benchmarks.tables import print_speed, speed_up
 from benchmarks.verify import Verifier
 from export.build import build
+from export.cross_check import import_polygraphy
 from export.onnx_files import engine_file
-from export.second_opinion import import_polygraphy
 from mamnet import checkpoint
 from mamnet.network import MMN
 from runtime import BackendError, Engine

@@ -95,7 +95,7 @@ def shrink_ranges(monkeypatch, chosen):
     monkeypatch.setattr(ranges.Statistics, "ranges", shrunk)
 
 
-def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypatch):
+def test_a_layer_with_a_bad_range_falls_back_to_floating_point(small_ckpt, unlabelled, tmp_path, monkeypatch):
     shrink_ranges(monkeypatch, lambda names: names[:1])
     options = Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx", tolerance=0.2)
     for file in export_model(options).files:
@@ -103,7 +103,7 @@ def test_the_gate_repairs_a_bad_range(small_ckpt, unlabelled, tmp_path, monkeypa
         assert file.details["gate"]["disagreement"] <= 0.2
 
 
-def test_the_gate_refuses_what_it_cannot_repair(small_ckpt, unlabelled, tmp_path, monkeypatch):
+def test_the_gate_refuses_what_no_fallback_cures(small_ckpt, unlabelled, tmp_path, monkeypatch):
     shrink_ranges(monkeypatch, lambda names: names)
     with pytest.raises(AccuracyError, match=r"misses the accuracy gate by 0\.\d+"):
         export_model(Options(small_ckpt, tmp_path, int8=True, calib=unlabelled, size=32, backend="onnx"))
@@ -153,7 +153,7 @@ def test_an_export_with_a_corrupted_motion_map_is_not_written(
     shared, small_ckpt, unlabelled, tmp_path, monkeypatch, options
 ):
     """Only the gate's reference is inverted, so that no earlier check can be what notices."""
-    monkeypatch.setattr("mamnet.base.Anatomy.groups", lambda _, layers: [layers])  # This shortens the repair.
+    monkeypatch.setattr("mamnet.base.LayerRoles.groups", lambda _, layers: [layers])  # This shortens the search.
 
     def inverted_gate(*arguments):
         gate = Gate(*arguments)

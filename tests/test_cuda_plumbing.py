@@ -69,8 +69,8 @@ def test_closing_under_a_paused_stream_is_safe(fake):
 
 
 def test_a_failed_load_frees_what_it_took(fake):
-    def load(pool, stream):
-        pool.memory(100)
+    def load(resources, stream):
+        resources.memory(100)
         raise InputError("bad")
 
     with pytest.raises(InputError, match="bad"):

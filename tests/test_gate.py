@@ -12,13 +12,13 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 from calibration import footage
+from calibration.fallback import Sensitivity, search_fallback
 from calibration.gate import Gate
-from calibration.qdq import Layout, Quantiser
+from calibration.qdq import QdqPlacement, Quantiser
 from calibration.ranges import measure
-from calibration.repair import Sensitivity, repair
 from calibration.reporter import SILENT
 from export import onnx_files, parity
-from mamnet.base import Anatomy
+from mamnet.base import LayerRoles
 from runtime import Engine
 from runtime.backends.cpu import CpuRunner
 from runtime.spec import Spec, read_spec
@@ -82,7 +82,7 @@ def test_labels_reject_a_small_loss_that_no_other_limit_would(exact, labelled):
     assert not verdict.passed
 
 
-def test_the_repair_finds_the_layer_that_harms_only_motion(exact, samples):
+def test_the_fallback_search_finds_the_layer_that_harms_only_motion(exact, samples):
     gate, groups = Gate(samples, exact, None), [[name] for name in "abcdefghijkl"]
 
     def engine_keeping(kept):
@@ -91,20 +91,20 @@ def test_the_repair_finds_the_layer_that_harms_only_motion(exact, samples):
     trials = []
     sensitivity = Sensitivity(groups, lambda kept: trials.append(kept) or engine_keeping(kept), exact, gate.clips)
     for layers in ("abcdefghijkl", "ijkl"):  # These stand for the CPU graph, and then the TensorRT graph.
-        result = repair(list(layers), engine_keeping, gate, sensitivity, SILENT)
+        result = search_fallback(list(layers), engine_keeping, gate, sensitivity, SILENT)
         assert (result.kept, result.verdict.passed) == (["k"], True)
     assert len(trials) == len(groups)
 
 
-def test_the_repair_tries_as_many_groups_as_it_may_keep(exact, labelled):
+def test_the_fallback_search_tries_as_many_groups_as_it_may_keep(exact, labelled):
     gate, layers = Gate(labelled, exact, None), list("abcdefghijklmnop")
 
     def engine_keeping(kept):
         return corrupted(exact) if len(kept) >= 12 else corrupted(exact, saliency=CORRUPTIONS["empty"])
 
     sensitivity = Sensitivity([[name] for name in layers], engine_keeping, exact, gate.clips)
-    assert len(repair(layers, engine_keeping, gate, sensitivity, SILENT).kept) == 12
-    assert not repair(layers[:15], engine_keeping, gate, sensitivity, SILENT).verdict.passed
+    assert len(search_fallback(layers, engine_keeping, gate, sensitivity, SILENT).kept) == 12
+    assert not search_fallback(layers[:15], engine_keeping, gate, sensitivity, SILENT).verdict.passed
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -114,7 +114,7 @@ def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, mon
     spec = replace(read_spec(toy), precision=precision, drift=1.0)
     clips = samples[0].pixels[None]
     unrounded, gate = parity.maps_of(exact, clips), Gate(samples, exact, None)
-    reference = SimpleNamespace(fp32=exact, clips=clips, unrounded_maps=unrounded, gate=gate, footage_clips=[])
+    reference = SimpleNamespace(fp32=exact, clips=clips, fp32_maps=unrounded, gate=gate, footage_clips=[])
     changes = {harmed: CORRUPTIONS["faint"]} if harmed else {}
     monkeypatch.setattr(onnx_files.openvino, "has_bfloat16", lambda: True)
     monkeypatch.setattr(onnx_files, "cpu_engine", lambda model, spec: corrupted(exact, **changes))
@@ -123,7 +123,7 @@ def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, mon
 
 def test_bfloat16_is_not_allowed_if_it_harms_only_the_footage(toy, exact, labelled, monkeypatch):
     black, spec = np.zeros((1, 4, 64, 64, 3), np.uint8), replace(read_spec(toy), precision="fp16")
-    reference = SimpleNamespace(fp32=exact, clips=black, unrounded_maps=parity.maps_of(exact, black), footage_clips=[])
+    reference = SimpleNamespace(fp32=exact, clips=black, fp32_maps=parity.maps_of(exact, black), footage_clips=[])
     monkeypatch.setattr(onnx_files.openvino, "has_bfloat16", lambda: True)
     monkeypatch.setattr(
         onnx_files, "cpu_engine", lambda *_: corrupted(exact, saliency=lambda maps: np.minimum(maps, 0.6))
@@ -181,7 +181,7 @@ def test_bias_correction_cancels_the_mean_error_of_quantised_weights(make, quant
     torch.manual_seed(0)
     layer = make()
     model, clip = one_layer(layer), np.full((4, 32, 32, 3), 200, np.uint8)
-    layout = Layout(ir.from_proto(model), Anatomy("none", "none", "none", "none", r"\w+", ("", "")))
+    layout = QdqPlacement(ir.from_proto(model), LayerRoles("none", "none", "none", "none", r"\w+", ("", "")))
     statistics = measure(layout.model, Spec(32), [clip], layout.tensors(), layout.layer_inputs())
     rounded = ir.to_proto(quantise(Quantiser(layout, statistics.ranges("minmax"), statistics.channel_mean)))
     next(node for node in rounded.graph.node if node.name == "layer").input[0] = "x"  # Only the weights are rounded.

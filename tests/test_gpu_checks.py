@@ -16,11 +16,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from export import parity, pipeline, plan, second_opinion, verify
+from export import cross_check, parity, pipeline, plan, verify
 from export.build import build
+from export.cross_check import Case, ask_polygraphy, make_case, polygraphy_environment
 from export.onnx_files import engine_file
 from export.options import Options
-from export.second_opinion import Case, ask_polygraphy, make_case, polygraphy_environment
 from export.verify import reference_engine
 from runtime import AccuracyError, BackendError, Engine
 from runtime.backends.cpu import CpuRunner
@@ -77,7 +77,7 @@ def gpu(monkeypatch):
     fake = FakeGpu()
     monkeypatch.setattr(plan, "Device", lambda index: fake)
     monkeypatch.setattr(verify, "open_unverified", fake.open)
-    monkeypatch.setattr(second_opinion, "run_polygraphy", lambda *_: "the GPU is fake")  # This saves a process.
+    monkeypatch.setattr(cross_check, "run_polygraphy", lambda *_: "the GPU is fake")  # This saves a process.
     return fake
 
 
@@ -298,8 +298,8 @@ def synthetic_case(source):
 
 @pytest.mark.parametrize(("shift", "verdict"), [(0, "mam-vsod is at fault"), (0.01, "the plan itself is at fault")])
 def test_polygraphy_tells_who_is_at_fault_and_its_command_reproduces_that(toy, tmp_path, monkeypatch, shift, verdict):
-    real = second_opinion.run_polygraphy
-    monkeypatch.setattr(second_opinion, "run_polygraphy", lambda arguments, env: real(on_onnx_runtime(arguments), env))
+    real = cross_check.run_polygraphy
+    monkeypatch.setattr(cross_check, "run_polygraphy", lambda arguments, env: real(on_onnx_runtime(arguments), env))
     spec, case = synthetic_case(toy)
     case = Case(case.inputs, {name: maps + np.float32(shift) for name, maps in case.expected.items()})
     opinion = ask_polygraphy(toy, toy, spec, "cuda:0", case, tmp_path / "it's $my folder")
@@ -323,7 +323,7 @@ def test_polygraphy_takes_the_real_command_as_far_as_the_driver(toy, tmp_path, m
     assert "CUDA_VISIBLE_DEVICES=7 polygraphy run" in (folder / "reproduce.sh").read_text()
 
     (folder / "notes.txt").write_text("mine")
-    second_opinion.clear_evidence(folder)
+    cross_check.clear_reproduction(folder)
     assert list(snapshot(folder).values()) == [b"mine"]
 
 
@@ -343,7 +343,7 @@ def test_polygraphy_finds_the_cuda_runtime_and_never_installs_a_package(monkeypa
     assert polygraphy_environment(rtx=True)["POLYGRAPHY_AUTOINSTALL_DEPS"] == "0"
     code = """
 import os
-from export.second_opinion import import_polygraphy, polygraphy_environment
+from export.cross_check import import_polygraphy, polygraphy_environment
 assert not import_polygraphy(rtx=True).config.AUTOINSTALL_DEPS
 os.environ.update(polygraphy_environment(rtx=True))
 from polygraphy import cuda

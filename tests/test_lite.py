@@ -126,7 +126,7 @@ def test_share_deep_is_refused(lite_ckpt, data_set, tmp_path):
 
 def test_the_fp32_fallback_begins_with_the_transformers_attention_and_ends_with_everything(clip_engine):
     graph = ir.load(clip_engine / "model.onnx")
-    none, first, *_, last = fallbacks = fp32_fallbacks(graph, Lite.anatomy, [])
+    none, first, *_, last = fallbacks = fp32_fallbacks(graph, Lite.layer_roles, [])
     assert [len(fallback.parts) for fallback in fallbacks] == [0, 1, 2, 3, 4, 5]
     operators = Counter(node.op_type for node in graph.graph if node.name in first.nodes)
     assert (operators["Softmax"], operators["MatMul"]) == (14, 28)  # DINOv2 has 12 blocks, and the selector 2.

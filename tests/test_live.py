@@ -109,7 +109,7 @@ def test_the_three_steps_give_each_view_back_with_its_cut_flag_and_the_map_of_pu
         results = [*(result for frame in prepared for result in live.infer(frame)), *live.drain()]
         assert all(result.frame.view is view for result, view in zip(results, views, strict=True))
         assert [t for t, result in enumerate(results) if result.frame.after_cut] == [5]
-    maps = [result.alpha() / np.float32(255) if refine else result.small_map() for result in results]
+    maps = [result.alpha() / np.float32(255) if refine else result.low_res_map() for result in results]
     np.testing.assert_array_equal(maps, pushed(live, frames))
 
 

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from export import pipeline, second_opinion
+from export import cross_check, pipeline
 from export.build import build
 from export.cli import build_main, export_main
 from export.folder import NAMES, publishing
@@ -196,17 +196,17 @@ def test_a_build_replaces_its_own_plan(toy, tmp_path):
     assert build(toy, tmp_path / "a.plan", ["sm89"], "cpu").details["bytes"] == (tmp_path / "a.plan").stat().st_size
 
 
-def test_only_our_own_evidence_is_replaced_or_cleared(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(second_opinion, "run_polygraphy", lambda *_: "it was not started")
-    folder, case = tmp_path / "model.failed", second_opinion.Case({"clips": np.zeros(1)}, {"saliency": np.zeros(1)})
+def test_only_our_own_reproduction_folder_is_replaced_or_cleared(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(cross_check, "run_polygraphy", lambda *_: "it was not started")
+    folder, case = tmp_path / "model.failed", cross_check.Case({"clips": np.zeros(1)}, {"saliency": np.zeros(1)})
     for _ in range(2):
-        assert "To reproduce it" in second_opinion.ask_polygraphy(toy, toy, SPEC, None, case, folder)
-    second_opinion.clear_evidence(folder)
+        assert "To reproduce it" in cross_check.ask_polygraphy(toy, toy, SPEC, None, case, folder)
+    cross_check.clear_reproduction(folder)
     assert not folder.exists()
 
     folder.mkdir()
     for name in ("reproduce.sh", "model.onnx"):
         (folder / name).write_bytes(b"mine")
-    second_opinion.clear_evidence(folder)
-    assert "not written by" in second_opinion.ask_polygraphy(toy, toy, SPEC, None, case, folder)
+    cross_check.clear_reproduction(folder)
+    assert "not written by" in cross_check.ask_polygraphy(toy, toy, SPEC, None, case, folder)
     assert list(snapshot(folder).values()) == [b"mine"] * 2

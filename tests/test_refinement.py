@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from runtime.refinement.crop_pass import RegionTracker
-from runtime.refinement.regions import Crop, Patch, Region, RgbView
+from runtime.refinement.regions import Crop, Region, RegionLogits, RgbView
 from runtime.video.job import process
 from runtime.video.settings import Settings
 
@@ -213,7 +213,7 @@ def test_a_crop_and_its_patch_put_everything_back_in_its_place(shape):
     patch = crop.patch(crop.pixels(SIZE)[..., 0] / np.float32(255))
     part = Region(4, 6, shape[1] - 8, shape[0] - 2)
     np.testing.assert_allclose(255 / (1 + np.exp(-patch.resample(part, part.shape))), ramp[part.slices], atol=1.5)
-    beside = Patch(part, patch.logits).resample(crop.region, shape) == -12
+    beside = RegionLogits(part, patch.logits).resample(crop.region, shape) == -12
     assert beside.sum() == np.prod(shape) - np.prod(part.shape)
 
 

@@ -20,7 +20,7 @@ from runtime.video.batches.manifest import Manifest
 from runtime.video.batches.planning import Task, name_outputs, short_hash
 from runtime.video.reading.locations import display_name, stem_of
 from runtime.video.reading.source import Source
-from runtime.video.reading.timeline import TimedPacket, Timeline, next_pts
+from runtime.video.reading.timeline import TimedPacket, Timeline, monotonic_pts
 from runtime.video.reading.validation import declared_size, has_broken_blocks
 from runtime.video.settings import Settings
 from runtime.video.writing.video_sink import ASPECT_PLACEHOLDER, set_webm_pixel_aspect
@@ -123,7 +123,7 @@ def test_any_timestamps_lose_no_packet_and_give_frames_in_order(timestamps):
     )
     last = None
     for _, time in timestamps:
-        pts = next_pts(time, last, 4)
+        pts = monotonic_pts(time, last, 4)
         assert last is None or pts > last[0]
         assert pts == time or time is None or time <= last[0]
         last = pts, 4

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mamnet.lite.encoders import STRIDE, DeepEncoder
-from mamnet.lite.network import FINE, KEY, KEY_FRAME, SHARPNESS, Decoded, Lite, neighbouring_pairs, to_pixels
+from mamnet.lite.network import FINE, KEY, KEY_FRAME, LOGIT_SCALE, Decoded, Lite, neighbouring_pairs, to_pixels
 from mamnet.network import fold_batch_norm
 from runtime.clips import CLIP_FRAMES
 from runtime.errors import require
@@ -54,7 +54,7 @@ class LiteClips(_LiteForm):
     def forward(self, clips: Tensor) -> tuple[Tensor, ...]:
         decoded = self.decode(clips, KEY_FRAME)
         motion = [self.motion_head(*neighbouring_pairs(decoded, CLIP_FRAMES))] if self.motion_head else []
-        return self.maps([SHARPNESS * decoded.logits, *motion], (CLIP_FRAMES, CLIP_FRAMES - 1))
+        return self.maps([LOGIT_SCALE * decoded.logits, *motion], (CLIP_FRAMES, CLIP_FRAMES - 1))
 
 
 class LiteStream(_LiteForm):
@@ -71,7 +71,9 @@ class LiteStream(_LiteForm):
         new = self.decode(frame, 0)
         own = self.unpack(current)
         motion = [self.motion_head(Decoded(*self.unpack(before)), Decoded(*own))] if self.motion_head else []
-        return *self.maps([SHARPNESS * own[-1], *motion], (1, 1)), self.pack(new if self.motion_head else [new.logits])
+        return *self.maps([LOGIT_SCALE * own[-1], *motion], (1, 1)), self.pack(
+            new if self.motion_head else [new.logits]
+        )
 
 
 class FoldedDeepEncoder(nn.Module):

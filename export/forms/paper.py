@@ -17,9 +17,9 @@ KEY_FRAMES = {2: slice(1, 3), 4: slice(1, 2)}
 
 
 class _PaperForm(Deployed):
-    """The layers of the clip form and the stream form. With `one_deep`, a clip has only one set of deep features."""
+    """The layers that clip and stream engines have in common. `single_key_frame` is for --share-deep 4."""
 
-    def __init__(self, network: MMN, size: int, motion: bool, one_deep: bool = False) -> None:
+    def __init__(self, network: MMN, size: int, motion: bool, single_key_frame: bool = False) -> None:
         super().__init__()
         self.size = size
         self.net = net = fold_batch_norm(network)
@@ -29,9 +29,9 @@ class _PaperForm(Deployed):
         self.saliency_head = LowResolutionHead(net.saliency_head, size)
         self.motion_head = LowResolutionHead(net.motion_head, size) if motion and net.motion_head else None
         stages = [stage for stage in net.decoder if isinstance(stage, DecoderStage)]
-        # With `one_deep`, the whole first stage and the temporal branch are the same for all frames of a clip.
+        # With `single_key_frame`, the whole first stage and the temporal branch are the same for all frames of a clip.
         net.decoder = nn.ModuleList(
-            FusedStage(stage, d_per_clip=one_deep and index == 1, m_per_clip=one_deep and index > 0)
+            FusedStage(stage, d_per_clip=single_key_frame and index == 1, m_per_clip=single_key_frame and index > 0)
             for index, stage in enumerate(stages)
         )
         del astm.query, astm.memory, net.saliency_head, net.motion_head
@@ -53,7 +53,7 @@ class PaperClips(_PaperForm):
     """uint8 RGB (B, 4, S, S, 3) -> saliency (B, 4, S, S), optionally motion (B, 3, S, S), and check."""
 
     def __init__(self, network: MMN, size: int, motion: bool = False, share_deep: int = 1) -> None:
-        super().__init__(network, size, motion, one_deep=share_deep == 4)
+        super().__init__(network, size, motion, single_key_frame=share_deep == 4)
         self.share_deep = share_deep
         before, after = neighbours(CLIP_FRAMES)
         pairs = [t + step for t in range(CLIP_FRAMES - 1) for step in (0, 1)]

@@ -12,14 +12,14 @@ from torch.nn import functional as F
 
 from runtime.errors import require
 
-from ..base import Anatomy, Network
-from ..network import FFS, WIDTH, Normalise, Unit, resize
+from ..base import LayerRoles, Network
+from ..network import FFS, WIDTH, ConvBnRelu, Normalise, resize
 from .encoders import STRIDE, DeepEncoder, ShallowEncoder
 
 KEY_FRAME = 1  # The index of the key frame within a clip.
 # The saliency logits are multiplied by this, which removes the faint halo that training leaves around objects.
 # On held-out photos it lowers the MAE by 14%, and the S-measure by 0.001.
-SHARPNESS = 2.0
+LOGIT_SCALE = 2.0
 # The channels of the selector's tokens, the attention's keys and values, and the decoder's last features.
 TOKEN, KEY, VALUE, FINE = 128, 64, 96, 16
 
@@ -64,7 +64,7 @@ class MemoryRead(nn.Module):
         self.key = nn.Conv2d(channels, KEY, 1)
         self.log_sharpness = nn.Parameter(torch.tensor(20.0).log())
         self.log_distance_cost = nn.Parameter(torch.tensor(80.0).log())
-        self.reduce = Unit(VALUE + KEY + channels, VALUE, 1)
+        self.reduce = ConvBnRelu(VALUE + KEY + channels, VALUE, 1)
 
     def keys(self, features: Tensor) -> Tensor:
         """(N, 96, h, h) -> (N, h·h, 64), centred and of unit variance."""
@@ -101,13 +101,13 @@ class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         at_2, at_4, at_8, _ = ShallowEncoder.CHANNELS
-        self.split = Unit(VALUE, 4 * WIDTH, 1)
+        self.split = ConvBnRelu(VALUE, 4 * WIDTH, 1)
         self.fuse = FFS(at_8)
-        self.merge8 = Unit(2 * WIDTH, 48, 3)
-        self.narrow8 = Unit(48, 32, 3)
-        self.merge4 = nn.Sequential(Unit(32 + at_4, 32, 3), nn.Conv2d(32, FINE, 3, padding=1))
+        self.merge8 = ConvBnRelu(2 * WIDTH, 48, 3)
+        self.narrow8 = ConvBnRelu(48, 32, 3)
+        self.merge4 = nn.Sequential(ConvBnRelu(32 + at_4, 32, 3), nn.Conv2d(32, FINE, 3, padding=1))
         self.detail = nn.Conv2d(at_2, FINE, 1, bias=False)
-        self.merge2 = Unit(FINE, FINE, 3)
+        self.merge2 = ConvBnRelu(FINE, FINE, 3)
         self.out = nn.Conv2d(FINE, 4, 3, padding=1)
 
     def coarse(self, read: Tensor, level8: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class LiteMotionHead(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.mix = Unit(FINE + 8, FINE, 1)
+        self.mix = ConvBnRelu(FINE + 8, FINE, 1)
         self.out = nn.Conv2d(FINE, 4, 3, padding=1)
 
     def forward(self, first: Decoded, second: Decoded) -> Tensor:
@@ -153,9 +153,9 @@ class Lite(Network):
 
     name = "lite"
     backbone = "dinov2-small"
-    anatomy = Anatomy(
+    layer_roles = LayerRoles(
         backbone=r"deep\.|shallow\.",
-        delicate=r"memory\.key\.",
+        feeds_softmax=r"memory\.key\.",
         residual=r"shallow\..*\.pw_proj\.",
         never_int8=r"deep\.patches|selector\.|memory\.key|decoder\.(fuse\.conv_h|out)|motion_head\.",
         group=r"(deep|shallow)\.blocks\.\d+|\w+\.\w+",
@@ -213,7 +213,7 @@ class Lite(Network):
         return self.decode(frames, self.deep(frames[keys]), keys, indices // frames_per_key)[2]
 
     def forward(self, clips: Tensor) -> Tensor:
-        return to_pixels(SHARPNESS * self.decode_clips(clips).logits).reshape(clips.shape[:4]).sigmoid()
+        return to_pixels(LOGIT_SCALE * self.decode_clips(clips).logits).reshape(clips.shape[:4]).sigmoid()
 
     def motion(self, clips: Tensor) -> Tensor:
         if self.motion_head is None:

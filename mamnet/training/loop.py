@@ -88,7 +88,7 @@ def _initial_network(settings: Settings) -> Network:
 def _set_up_training(network: Network, settings: Settings, ranks: Ranks) -> PaperTraining | LiteTraining:
     """Freeze the layers that are not trained, choose the network's recipe, and add a motion head if that needs one."""
     for name, weight in network.named_parameters():
-        is_backbone = network.anatomy.matches(network.anatomy.backbone, name)
+        is_backbone = network.layer_roles.matches(network.layer_roles.backbone, name)
         weight.requires_grad_(not (settings.freeze_backbone and is_backbone))
     assert isinstance(network, Lite | MMN)
     training = (

@@ -75,13 +75,13 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 def make_optimisers(network: Network, recipe: Recipe, lr: float) -> list[torch.optim.Optimizer]:
     """Return Adam, with a lower rate for the backbone. A quick recipe adds Muon for the matrices outside it."""
-    anatomy = network.anatomy
+    layer_roles = network.layer_roles
     weights: dict[str, list[Tensor]] = {"backbone": [], "rest": [], "matrices": [], "attention": []}
     for name, weight in network.named_parameters():
-        if anatomy.matches(anatomy.backbone, name):
+        if layer_roles.matches(layer_roles.backbone, name):
             weights["backbone"].append(weight)
         elif recipe.quick and weight.ndim > 1 and len(weight) > MAX_OUTPUT_LAYER_ROWS:
-            weights["attention" if anatomy.matches(anatomy.delicate, name) else "matrices"].append(weight)
+            weights["attention" if layer_roles.matches(layer_roles.feeds_softmax, name) else "matrices"].append(weight)
         else:
             weights["rest"].append(weight)
 

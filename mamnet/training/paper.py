@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from runtime import images
 
-from ..network import MMN, WIDTH, Features, Head, Unit, fold_batch_norm, neighbours, resize
+from ..network import MMN, WIDTH, ConvBnRelu, Features, Head, fold_batch_norm, neighbours, resize
 from ..resize_conv import STRIDES, ResizeConv, kernels_of
 from .data import TrainingData, as_stills, labelled_clips, random_colour_matrix, read_clip
 from .devices import Ranks
@@ -199,7 +199,7 @@ class PaperObjective(nn.Module):
         if self.stride > 1:
             return resize(_approximate_head(head, pyramid), (self.size, self.size))
         first, *rest = head.units
-        assert isinstance(first, Unit)
+        assert isinstance(first, ConvBnRelu)
         x = F.relu(first.bn(self.resize_conv(pyramid, kernels_of(first.conv.weight))))
         return head.out(nn.Sequential(*rest)(x))
 
@@ -213,7 +213,7 @@ def _approximate_head(head: Head, pyramid: Sequence[Tensor]) -> Tensor:
     def summed(conv: nn.Conv2d) -> Tensor:
         return conv.weight.sum((2, 3), keepdim=True)
 
-    first, *rest = (unit for unit in head.units if isinstance(unit, Unit))
+    first, *rest = (unit for unit in head.units if isinstance(unit, ConvBnRelu))
     by_level = summed(first.conv).unflatten(1, (-1, len(STRIDES), WIDTH)).unbind(2)[-len(pyramid) :]
     mixed = [F.conv2d(level, weight.flatten(1, 2)) for level, weight in zip(pyramid, by_level, strict=True)]
     x = F.relu(first.bn(sum((resize(level, pyramid[0].shape[2:]) for level in mixed[1:]), mixed[0])))

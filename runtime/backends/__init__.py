@@ -16,13 +16,15 @@ class Backend(Protocol):
     spec: Spec
     device: str
     library: str
-    depth: int  # The number of runs that it can overlap, and so the number that are worth starting before waiting.
+    max_in_flight: (
+        int  # The number of runs that it can overlap, and so the number that are worth starting before waiting.
+    )
     works_after_fork: bool
 
     def submit(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> Callable[[], None]:
         """Start a run. The caller's `outputs` are filled once the returned function has returned."""
 
-    def state(self) -> Array:
+    def new_state(self) -> Array:
         """Allocate a stream engine's state, filled with zeros, in the memory that the back end computes in."""
 
     def close(self) -> None: ...

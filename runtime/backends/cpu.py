@@ -34,7 +34,7 @@ class CpuRunner:
     """A `Backend` around `run`, a function from named input arrays to named output arrays."""
 
     device = "cpu"
-    depth = 1
+    max_in_flight = 1
 
     def __init__(self, spec: Spec, library: str, run: Run, works_after_fork: bool = False) -> None:
         self.spec = spec
@@ -48,7 +48,7 @@ class CpuRunner:
             np.copyto(np.asarray(target), results[name])
         return lambda: None
 
-    def state(self) -> np.ndarray:
+    def new_state(self) -> np.ndarray:
         return np.zeros(self.spec.outputs["next"].shape, np.float32)
 
     def close(self) -> None:

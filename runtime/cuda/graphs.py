@@ -12,12 +12,12 @@ Launch = Callable[[], None]
 
 # Take this lock to record a graph, and for anything that would break another thread's recording, such as a wait for
 # the whole device. All engines share it, because PyTorch allows only one recording at a time in a process.
-RECORDING = threading.RLock()
+CAPTURE_LOCK = threading.RLock()
 
 
 def record_or_enqueue(stream: int, record: Callable[[], Launch], enqueue: Launch) -> Launch:
     """Call `record`, and return its replay function. If that fails, return `enqueue`, the slower equivalent."""
-    with RECORDING:
+    with CAPTURE_LOCK:
         try:
             return record()
         except Exception as error:  # Each library reports a broken recording in its own way.

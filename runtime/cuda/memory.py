@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 
 from .array import DeviceArray, StridedArray, borrow
 from .driver import Device, bindings, call
-from .graphs import RECORDING
-from .pool import Pool, wait_for_stream
+from .graphs import CAPTURE_LOCK
+from .resources import CudaResources, wait_for_stream
 
 _LEGACY_STREAM = 1  # CUDA's handle for the default stream.
 
@@ -28,11 +28,11 @@ MAX_SPARE_BYTES = 256 * 2**20  # Beyond this, the spare blocks are freed when no
 class GpuMemory:
     """The `Memory` protocol on a GPU. It uses another stream than the network does, so it never waits for a run."""
 
-    def __init__(self, pool: Pool, stream: int) -> None:
-        self.gpu, self._stream = pool.device, stream
+    def __init__(self, resources: CudaResources, stream: int) -> None:
+        self.gpu, self._stream = resources.device, stream
         self._recycler = Recycler(self.gpu)
-        pool.callback(self._recycler.close)
-        self._filled, self._lock = pool.event(), threading.Lock()
+        resources.callback(self._recycler.close)
+        self._filled, self._lock = resources.event(), threading.Lock()
 
     def borrow(self, array: object, stream: int | None = None) -> StridedArray:
         """View another library's array, and make `stream` (by default our own) wait for the kernels that fill it."""
@@ -136,7 +136,7 @@ class Recycler:
         waiting = self._maybe_in_use
         with self._device:
             if len(waiting) >= RECLAIM_BLOCKS or sum(block.size for block in waiting) >= RECLAIM_BYTES:
-                with RECORDING:
+                with CAPTURE_LOCK:
                     call("cuCtxSynchronize")
                 for block in waiting:
                     self._spare[block.size].append(block.address)

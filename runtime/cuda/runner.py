@@ -12,13 +12,13 @@ from ..arrays import Array
 from ..spec import STATES, Spec
 from .array import DeviceArray
 from .driver import Device, call
-from .graphs import RECORDING, Launch
+from .graphs import CAPTURE_LOCK, Launch
 from .memory import GpuMemory
-from .pool import Pool, byte_size, wait_for_stream
+from .resources import CudaResources, byte_size, wait_for_stream
 
 
 class Program(Protocol):
-    """The part that is specific to TensorRT, ONNX Runtime or PyTorch. It registers its clean-up with the pool."""
+    """The part that is specific to TensorRT, ONNX Runtime or PyTorch. It registers its clean-up with the resources."""
 
     spec: Spec
     library: str
@@ -54,11 +54,11 @@ class _Job:
 class _Slot:
     """One run's staging area, on the host and on the device."""
 
-    def __init__(self, pool: Pool, spec: Spec) -> None:
+    def __init__(self, resources: CudaResources, spec: Spec) -> None:
         tensors = {name: tensor for name, tensor in (spec.inputs | spec.outputs).items() if name not in STATES}
-        self.pinned = {name: pool.pinned(tensor) for name, tensor in tensors.items()}
-        self.staged = {name: pool.memory(byte_size(tensor)) for name, tensor in tensors.items()}
-        self.uploaded, self.computed, self.done = pool.event(), pool.event(), pool.event()
+        self.pinned = {name: resources.pinned(tensor) for name, tensor in tensors.items()}
+        self.staged = {name: resources.memory(byte_size(tensor)) for name, tensor in tensors.items()}
+        self.uploaded, self.computed, self.done = resources.event(), resources.event(), resources.event()
         self.job: _Job | None = None
 
     def drain(self) -> None:
@@ -75,26 +75,26 @@ class CudaRunner:
     other. There is one for a single clip and one for a full batch. Other batch sizes are queued kernel by kernel.
     """
 
-    depth = 2
+    max_in_flight = 2
     works_after_fork = False
 
-    def __init__(self, device: Device, load: Callable[[Pool, int], Program]) -> None:
+    def __init__(self, device: Device, load: Callable[[CudaResources, int], Program]) -> None:
         self.gpu, self.device = device, f"cuda:{device.index}"
         self._lock = threading.Lock()
-        self._pool = pool = Pool(device)
-        with RECORDING, device, ExitStack() as on_failure:
-            on_failure.push(pool)
-            self._upload, self._compute, self._download = pool.stream(), pool.stream(), pool.stream()
-            self.memory = GpuMemory(pool, self._upload)
-            self._program = load(pool, self._compute)
+        self._resources = resources = CudaResources(device)
+        with CAPTURE_LOCK, device, ExitStack() as on_failure:
+            on_failure.push(resources)
+            self._upload, self._compute, self._download = resources.stream(), resources.stream(), resources.stream()
+            self.memory = GpuMemory(resources, self._upload)
+            self._program = load(resources, self._compute)
             self.spec, self.library = self._program.spec, self._program.library
             sizes = {name: byte_size(tensor) for name, tensor in (self.spec.inputs | self.spec.outputs).items()}
-            self._bound = {name: pool.memory(size) for name, size in sizes.items()}
+            self._bound = {name: resources.memory(size) for name, size in sizes.items()}
             for name, size in sizes.items():
                 call("cuMemsetD8Async", self._bound[name], 0, size, self._compute)
-            self._slots = [_Slot(pool, self.spec) for _ in range(self.depth)]
+            self._slots = [_Slot(resources, self.spec) for _ in range(self.max_in_flight)]
             self._turns = itertools.cycle(self._slots)
-            self._start, self._stop = pool.event(timed=True), pool.event(timed=True)
+            self._start, self._stop = resources.event(timed=True), resources.event(timed=True)
             # Prepare the largest batch first, so that the smaller one can reuse the memory that it reserved.
             self._launches = {
                 batch: self._program.prepare(batch, self._bound, record=True)
@@ -103,13 +103,13 @@ class CudaRunner:
             call("cuStreamSynchronize", self._compute)  # A library that cannot run should fail now, at opening.
             on_failure.pop_all()
 
-    def _launch(self, batch: int) -> Launch:
+    def _launcher_for(self, batch: int) -> Launch:
         if batch not in self._launches:
-            with RECORDING:
+            with CAPTURE_LOCK:
                 self._launches[batch] = self._program.prepare(batch, self._bound, record=False)
         return self._launches[batch]
 
-    def state(self) -> DeviceArray:
+    def new_state(self) -> DeviceArray:
         state = self.memory.empty(self.spec.outputs["next"].shape)
         self.memory.zero(state)
         return state
@@ -119,7 +119,7 @@ class CudaRunner:
         with self._lock, self.gpu:
             slot = next(self._turns)
             slot.drain()
-            launch = self._launch(batch)
+            launch = self._launcher_for(batch)
 
             def on_device(name: str, array: Array) -> int:
                 return array.address if isinstance(array, DeviceArray) else slot.staged[name]
@@ -159,7 +159,7 @@ class CudaRunner:
     def time_compute(self, batch: int) -> float:
         """Return the GPU's time in seconds for one run on the current content of its buffers, without any copy."""
         with self._lock, self.gpu:
-            launch = self._launch(batch)
+            launch = self._launcher_for(batch)
             call("cuEventRecord", self._start, self._compute)
             launch()
             call("cuEventRecord", self._stop, self._compute)
@@ -167,7 +167,7 @@ class CudaRunner:
             return float(call("cuEventElapsedTime", self._start, self._stop)) / 1000
 
     def close(self) -> None:
-        with self._lock, RECORDING, self.gpu, self._pool:
+        with self._lock, CAPTURE_LOCK, self.gpu, self._resources:
             for slot in self._slots:
                 slot.drain()
             for stream in (self._upload, self._compute, self._download):

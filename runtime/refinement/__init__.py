@@ -12,26 +12,26 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Generic
 
-from ..schedule import Schedule, Tag
+from ..schedule import Scheduler, Tag
 from .crop_pass import ClipPasses, StreamPasses
 from .edges import fit_edges
-from .regions import FrameView, Patch, Region, RgbView
+from .regions import FrameView, Region, RegionLogits, RgbView
 from .smoothing import smooth
 
-__all__ = ["FrameView", "Patch", "Refiner", "Region", "RgbView", "fit_edges"]
+__all__ = ["FrameView", "Refiner", "Region", "RegionLogits", "RgbView", "fit_edges"]
 
 
 class Refiner(Generic[Tag]):
-    """A `Mapper` that takes a `FrameView` of each frame of one video, and gives a `Patch` for it."""
+    """A `Mapper` that takes a `FrameView` of each frame of one video, and gives a `RegionLogits` for it."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Scheduler) -> None:
         self._passes = StreamPasses(schedule) if schedule.session.spec.stream else ClipPasses(schedule)
         self._shape: tuple[int, int] | None = None
         # For each frame that has no result yet: its view, its tag, and whether it starts a shot.
         self._waiting: deque[tuple[FrameView, Tag, bool]] = deque()
-        self._previous: tuple[FrameView, Patch] | None = None
+        self._previous: tuple[FrameView, RegionLogits] | None = None
 
-    def push(self, view: FrameView, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, Patch]]:
+    def push(self, view: FrameView, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, RegionLogits]]:
         """Give the results that are now complete, in order. A change of the frame's size counts as a cut."""
         starts_shot = after_cut or view.shape != self._shape
         self._shape = view.shape
@@ -40,11 +40,11 @@ class Refiner(Generic[Tag]):
             yield from map(self._smooth, self._passes.end_shot())
         yield from map(self._smooth, self._passes.push(view))
 
-    def flush(self) -> Iterator[tuple[Tag, Patch]]:
+    def flush(self) -> Iterator[tuple[Tag, RegionLogits]]:
         self._shape = None
         yield from map(self._smooth, self._passes.flush())
 
-    def _smooth(self, patch: Patch) -> tuple[Tag, Patch]:
+    def _smooth(self, patch: RegionLogits) -> tuple[Tag, RegionLogits]:
         view, tag, starts_shot = self._waiting.popleft()
         if self._previous and not starts_shot:
             patch = smooth(view, patch, *self._previous)

@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 
 from ..clips import CLIP_FRAMES, padded
-from ..schedule import ClipQueue, Mapper, Schedule
-from .regions import MAX_LOGIT, Crop, FrameView, Patch, Region, expand, union
+from ..schedule import ClipQueue, Mapper, Scheduler
+from .regions import MAX_LOGIT, Crop, FrameView, Region, RegionLogits, expand, union
 from .smoothing import optical_flow, warp
 
 KEY_FRAME = 1  # An engine with key frames finds only the objects that this frame of a clip shows.
@@ -70,13 +70,13 @@ class StreamPasses:
     The methods work while their results are iterated, so read each result to its end before the next call.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Scheduler) -> None:
         self._size = schedule.session.spec.size
         self._coarse_pass: Mapper[Crop] = schedule.mapper()
         self._crop_pass: Mapper[Crop] = schedule.mapper()
         self._tracker: RegionTracker | None = None
 
-    def push(self, view: FrameView) -> Iterator[Patch]:
+    def push(self, view: FrameView) -> Iterator[RegionLogits]:
         whole = Crop.whole(view)
         for previous, saliency in self._coarse_pass.push(whole.pixels(self._size), whole):
             coarse = previous.patch(saliency)
@@ -84,7 +84,7 @@ class StreamPasses:
             for crop, crop_saliency in self._push_crop(Crop(view, region)):
                 yield _crop_or_coarse(crop, crop_saliency, coarse)
 
-    def end_shot(self) -> Iterator[Patch]:
+    def end_shot(self) -> Iterator[RegionLogits]:
         for last, saliency in self._coarse_pass.flush():
             coarse = last.patch(saliency)
             self._track(last.view, coarse)
@@ -92,10 +92,10 @@ class StreamPasses:
                 yield _crop_or_coarse(crop, crop_saliency, coarse)
         self._tracker = None
 
-    def flush(self) -> Iterator[Patch]:
+    def flush(self) -> Iterator[RegionLogits]:
         return self.end_shot()
 
-    def _track(self, view: FrameView, coarse: Patch) -> Region:
+    def _track(self, view: FrameView, coarse: RegionLogits) -> Region:
         """Give the region for the frame after `view`."""
         if self._tracker:
             return self._tracker.update(_objects_box(coarse), 1)
@@ -109,7 +109,7 @@ class StreamPasses:
         return list(self._crop_pass.push(crop.pixels(self._size), crop))
 
 
-def _crop_or_coarse(crop: Crop, saliency: np.ndarray, coarse: Patch) -> Patch:
+def _crop_or_coarse(crop: Crop, saliency: np.ndarray, coarse: RegionLogits) -> RegionLogits:
     """Fall back to the coarse result if the crop misses an object that has just entered, or fails verification."""
     solid = coarse.logits > 0
     inside = solid[crop.region.scaled(coarse.region.shape, solid.shape).slices]
@@ -135,7 +135,7 @@ class ClipPasses:
     No region depends on a result of the crop pass, so that pass can run in batches of any size.
     """
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Scheduler) -> None:
         self._schedule = schedule
         self._spec = schedule.session.spec
         self._queue = ClipQueue[list[Crop]](schedule)
@@ -143,14 +143,14 @@ class ClipPasses:
         self._coarse: list[_CoarseResult] = []  # For the first frames of those clips, as far as they are known.
         self._tracker: RegionTracker | None = None
 
-    def push(self, view: FrameView) -> Iterator[Patch]:
+    def push(self, view: FrameView) -> Iterator[RegionLogits]:
         self._views.append(view)
         first_frames = self._new_first_frames()
         if len(first_frames) == CLIP_FRAMES:
             self._run_coarse_pass(first_frames)
             yield from self._run_crop_pass()
 
-    def end_shot(self) -> Iterator[Patch]:
+    def end_shot(self) -> Iterator[RegionLogits]:
         # Each clip needs a coarse result for its end too. For a clip of one frame, that is the result for its start.
         if len(self._views) % CLIP_FRAMES == 1:
             self._run_coarse_pass(self._new_first_frames())
@@ -161,7 +161,7 @@ class ClipPasses:
         self._coarse = []
         self._tracker = None
 
-    def flush(self) -> Iterator[Patch]:
+    def flush(self) -> Iterator[RegionLogits]:
         yield from self.end_shot()
         yield from self._verify(self._queue.flush())
 
@@ -181,7 +181,7 @@ class ClipPasses:
         crops = [Crop.whole(view) for view in views]
         return [_objects_box(crop.patch(saliency)) for crop, saliency in zip(crops, self._run_now(crops), strict=False)]
 
-    def _run_crop_pass(self) -> Iterator[Patch]:
+    def _run_crop_pass(self) -> Iterator[RegionLogits]:
         while len(self._coarse) > 1:
             views = self._views[:CLIP_FRAMES]
             del self._views[:CLIP_FRAMES]
@@ -200,7 +200,7 @@ class ClipPasses:
             return self._tracker.update(union(box, *self._find_boxes(views)), 0)
         return region
 
-    def _verify(self, finished: Iterator[tuple[list[Crop], np.ndarray]]) -> Iterator[Patch]:
+    def _verify(self, finished: Iterator[tuple[list[Crop], np.ndarray]]) -> Iterator[RegionLogits]:
         """Run a clip with a failed frame again: on a region twice the size, then on the whole, which never fails."""
         for crops, maps in finished:
             patches = list(map(_verified_patch, crops, maps))
@@ -223,7 +223,7 @@ class ClipPasses:
         return np.asarray(maps)[0]
 
 
-def _objects_box(patch: Patch) -> np.ndarray | None:
+def _objects_box(patch: RegionLogits) -> np.ndarray | None:
     """The box around everything that may be an object. If no logit is positive, that is the network's best guess."""
     peak = float(patch.logits.max())
     if peak < MIN_PEAK_LOGIT:
@@ -234,7 +234,7 @@ def _objects_box(patch: Patch) -> np.ndarray | None:
     return union(*(patch.box_in_frame(*row[:4]) for row in objects[areas >= MIN_AREA * areas.max()]))
 
 
-def _verified_patch(crop: Crop, saliency: np.ndarray) -> Patch | None:
+def _verified_patch(crop: Crop, saliency: np.ndarray) -> RegionLogits | None:
     """The result of the crop pass, faded out at its border. None if the region has no object or cuts through one."""
     patch = crop.patch(saliency)
     if crop.is_whole:
@@ -251,10 +251,10 @@ def _verified_patch(crop: Crop, saliency: np.ndarray) -> Patch | None:
         # These objects barely reach into the region, so it was not chosen for them. Remove them and their soft edges.
         logits = np.where(cv2.dilate(cut_off.view(np.uint8), np.ones((7, 7), np.uint8)), np.float32(-MAX_LOGIT), logits)
     logits = np.minimum(logits, (distance * (2 / FADE_DISTANCE) - 1) * MAX_LOGIT)
-    return Patch(patch.region, logits) if logits.max() > 0 else None
+    return RegionLogits(patch.region, logits) if logits.max() > 0 else None
 
 
-def _distance_from_border(patch: Patch, shape: tuple[int, ...]) -> np.ndarray:
+def _distance_from_border(patch: RegionLogits, shape: tuple[int, ...]) -> np.ndarray:
     """Each logit's distance from the region's nearest side, as a share of the region."""
     # Each is 1 for a side that is also the frame's side. Adding it makes that side too far away to count.
     left, top, right, bottom = np.equal(patch.region, Region.whole(shape)).tolist()

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..images import resize
 from .colours import chroma_key, screen_colour
-from .regions import FrameView, Patch, Region, expand, sigmoid
+from .regions import FrameView, Region, RegionLogits, expand, sigmoid
 
 LOGIT_BLUR = 0.6  # The sigma, in the network's pixels, of a blur that removes the pattern of its last layer.
 LOGIT_RANGE = 8.0  # Logits within plus and minus this are quantised to 8 bits. Beyond it, the alpha is 0 or 255.
@@ -41,10 +41,10 @@ _NEIGHBOURHOOD = np.ones((3, 3), np.uint8)
 _REMAP_ROW = 1024  # cv2.remap takes fewer than 32,768 points a row, so the band's pixels are put in rows of this many.
 
 
-def fit_edges(view: FrameView, patch: Patch) -> np.ndarray:
+def fit_edges(view: FrameView, patch: RegionLogits) -> np.ndarray:
     """Give a uint8 alpha matte at the frame's size, in which 255 is the object."""
     result = np.zeros(view.shape, np.uint8)
-    patch = Patch(patch.region, cv2.GaussianBlur(patch.logits, (0, 0), LOGIT_BLUR))
+    patch = RegionLogits(patch.region, cv2.GaussianBlur(patch.logits, (0, 0), LOGIT_BLUR))
     visible = cv2.boundingRect((patch.logits > MIN_VISIBLE_LOGIT).view(np.uint8))
     if not any(visible):
         return result
@@ -67,7 +67,7 @@ def fit_edges(view: FrameView, patch: Patch) -> np.ndarray:
     return result
 
 
-def _enlarge(patch: Patch, region: Region) -> np.ndarray:
+def _enlarge(patch: RegionLogits, region: Region) -> np.ndarray:
     """Give the logit of each pixel of `region`, as a uint8 index into `_LOGITS`."""
     levels = cv2.convertScaleAbs(np.maximum(patch.logits + LOGIT_RANGE, 0), alpha=255 / 2 / LOGIT_RANGE)
     canvas = np.zeros((max(patch.region.bottom, region.bottom), max(patch.region.right, region.right)), np.uint8)

@@ -102,7 +102,7 @@ class RgbView:
 
 
 @dataclass(frozen=True)
-class Patch:
+class RegionLogits:
     """The network's result for a region: small float32 `logits` that stretch over it. All else is background.
 
     Unlike probabilities, logits change evenly across an edge, so they can be enlarged without leaving steps.
@@ -163,12 +163,12 @@ class Crop:
         halves = region._replace(bottom=region.top + half), region._replace(top=region.bottom - half)
         return np.hstack([self.view.rgb(part, (size, size // 2)) for part in halves])
 
-    def patch(self, saliency: np.ndarray) -> Patch:
+    def patch(self, saliency: np.ndarray) -> RegionLogits:
         """Convert the network's map of `pixels`."""
         logits = to_logits(saliency)
         if self._is_split:
             logits = _join_halves(logits) if self._is_wide else _join_halves(logits.T).T.copy()
-        return Patch(self.region, logits)
+        return RegionLogits(self.region, logits)
 
     @property
     def _is_split(self) -> bool:

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from ..images import resize
-from .regions import MAX_LOGIT, FrameView, Patch
+from .regions import MAX_LOGIT, FrameView, RegionLogits
 
 FLOW_SIDE = 144  # The side of the images between which the flow is computed.
 MAX_WEIGHT = 0.7  # The previous frame's weight where it matches this frame exactly.
@@ -17,7 +17,9 @@ CLOSE_MISMATCH = 20.0
 _NEIGHBOURHOOD = np.ones((15, 15), np.uint8)
 
 
-def smooth(view: FrameView, patch: Patch, previous_view: FrameView, previous_patch: Patch) -> Patch:
+def smooth(
+    view: FrameView, patch: RegionLogits, previous_view: FrameView, previous_patch: RegionLogits
+) -> RegionLogits:
     """The previous frame counts only where its pixels match this frame's, so a moving object leaves no ghost."""
     region, logits = patch.region, patch.logits
     current = view.luma_chroma(region, (FLOW_SIDE, FLOW_SIDE))
@@ -29,7 +31,7 @@ def smooth(view: FrameView, patch: Patch, previous_view: FrameView, previous_pat
     similarity_nearby = _similarity(cv2.dilate(mismatch, _NEIGHBOURHOOD), CLOSE_MISMATCH)
     max_rise = resize(FREE_RISE + 2 * MAX_LOGIT * similarity_nearby, *logits.shape)
     previous_logits = warp(previous_patch.resample(region, logits.shape), flow)
-    return Patch(region, logits + np.minimum(weight * (previous_logits - logits), max_rise))
+    return RegionLogits(region, logits + np.minimum(weight * (previous_logits - logits), max_rise))
 
 
 def _similarity(mismatch: np.ndarray, limit: float) -> np.ndarray:

@@ -24,7 +24,7 @@ from .reading.source import Header, open_input
 from .reframing import reframed, window_for
 from .settings import Format, Settings, mode_for
 from .stages import add_maps
-from .threads import Stopped, interruptibly
+from .threads import StopCheck, run_with_graceful_stop
 from .writing.boxes import BoxPrinter, BoxSink
 from .writing.sinks import PngSink, Sink
 from .writing.target import Target
@@ -97,7 +97,7 @@ def run(
     if target:
         _check_request(source, target, engine, settings)
     with scratch_in(target.path.parent) if target else TemporaryDirectory() as scratch:
-        return interruptibly(
+        return run_with_graceful_stop(
             partial(_run, source, target, engine, settings, progress, on_complete, Path(scratch)), stop
         )
 
@@ -110,7 +110,7 @@ def _run(
     progress: Progress,
     on_complete: Callable[[Path], None],
     scratch: Path,
-    stopped: Stopped,
+    stopped: StopCheck,
 ) -> RunResult:
     # Open the source.
     gpu = int(engine.device.partition(":")[2]) if settings.hardware and engine.device.startswith("cuda") else None

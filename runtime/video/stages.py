@@ -19,7 +19,7 @@ from .frame import Frame
 from .reading.audio import Audio
 from .reading.source import Items
 from .settings import Settings
-from .threads import Channel, Stopped
+from .threads import Channel, StopCheck
 
 QUEUE_LENGTH = 4
 READER_EXIT_SECONDS = 1
@@ -38,7 +38,7 @@ class MappedFrame:
 
 
 def add_maps(
-    items: Items, engine: Engine, settings: Settings, stopped: Stopped, on_audio: Callable[[Audio], None]
+    items: Items, engine: Engine, settings: Settings, stopped: StopCheck, on_audio: Callable[[Audio], None]
 ) -> Generator[MappedFrame, None, None]:
     """Give each frame of `items` with its map. Audio goes to `on_audio` instead, which runs on the caller's thread.
 
@@ -56,7 +56,7 @@ def add_maps(
             if isinstance(result, Audio):
                 on_audio(result)
             else:
-                saliency = result.alpha() if needs_alpha else result.small_map()
+                saliency = result.alpha() if needs_alpha else result.low_res_map()
                 yield MappedFrame(result.frame.view, saliency, result.frame.after_cut)
     finally:
         frames.abandon()

@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
-Stopped = Callable[[], bool]
+StopCheck = Callable[[], bool]
 
 _POLL_SECONDS = 0.05  # A blocked thread checks this often whether it should stop.
 _END = object()
@@ -52,7 +52,7 @@ class Channel(Generic[Item]):
                 return self._queue.put((item, error), timeout=_POLL_SECONDS)
         raise _Abandoned
 
-    def receive(self, stopped: Stopped = lambda: False) -> Iterator[Item]:
+    def receive(self, stopped: StopCheck = lambda: False) -> Iterator[Item]:
         """Give the items until their end, `stopped` or `abandon`. The sender's error is raised after its last item."""
         while not (stopped() or self._abandoned.is_set()):
             try:
@@ -70,7 +70,7 @@ class Channel(Generic[Item]):
         self._abandoned.set()
 
 
-def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
+def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
     """Prefetch up to `depth` of `items` on another thread. An error there is raised here, after the earlier items."""
     channel = Channel[Item](depth)
     thread = channel.feed(items)
@@ -81,7 +81,7 @@ def ahead(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
         thread.join()
 
 
-def unless_stopped(work: Callable[[], Item], stopped: Stopped) -> Item | None:
+def run_or_abandon(work: Callable[[], Item], stopped: StopCheck) -> Item | None:
     """Run `work`, which may hang on a camera or a server. Once `stopped`, return None and leave its thread behind."""
     channel = Channel[Item](2)  # There is room for the result and the end marker, so the thread never waits.
     channel.feed(call() for call in [work])  # A generator defers the call to the channel's thread.
@@ -91,7 +91,7 @@ def unless_stopped(work: Callable[[], Item], stopped: Stopped) -> Item | None:
         channel.abandon()
 
 
-def interruptibly(work: Callable[[Stopped], Item], stop: threading.Event | None) -> Item:
+def run_with_graceful_stop(work: Callable[[StopCheck], Item], stop: threading.Event | None) -> Item:
     """Run `work` on another thread, where Ctrl-C raises no exception, so that it can end in an orderly way.
 
     `work` is given a function that returns True after Ctrl-C, or once the caller has set `stop`.

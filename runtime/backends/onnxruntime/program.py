@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...cuda.graphs import Launch, record_or_enqueue
-from ...cuda.pool import Pool
+from ...cuda.resources import CudaResources
 from ...errors import BackendError, UnavailableError, require
 from ...spec import Spec
 from .sessions import CUDA, REINSTALL_CUDNN, explained, library_name, new_session, session_options
@@ -58,10 +58,10 @@ class OnnxProgram:
     other batch sizes share one more session, created when it is first needed.
     """
 
-    def __init__(self, path: Path, spec: Spec, pool: Pool, stream: int) -> None:
+    def __init__(self, path: Path, spec: Spec, resources: CudaResources, stream: int) -> None:
         ort = require("onnxruntime")
         self.spec, self.library = spec, library_name()
-        self._gpu, self._stream = pool.device, stream
+        self._gpu, self._stream = resources.device, stream
         self._model = path.read_bytes()  # The file might be replaced before the last session is created.
         ort.preload_dlls()
         self._run_options = ort.RunOptions()
@@ -70,8 +70,8 @@ class OnnxProgram:
         self._bound: dict[int, tuple[Any, Any]] = {}  # The session and its binding for each batch size.
         # A session keeps its graph for the thread that recorded it, so one thread does all of the running.
         self._thread = RunThread()
-        pool.callback(self._thread.stop)
-        pool.callback(self._release)
+        resources.callback(self._thread.stop)
+        resources.callback(self._release)
 
     def _release(self) -> None:
         self._bound.clear()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from ...cuda.driver import Device, has_gpu
-from ...cuda.graphs import RECORDING
+from ...cuda.graphs import CAPTURE_LOCK
 from ...cuda.runner import CudaRunner
 from ...errors import NO_MEMORY, BackendError, InputError, first_line, is_out_of_memory
 from ...spec import Spec, read_spec
@@ -39,7 +39,7 @@ def _on_gpu(path: Path, spec: Spec, index: int, inductor: bool) -> Backend:
     require_torch_cuda(index)
     gpu = Device(index)
     module = _load_verified(path, spec)
-    with RECORDING, explained():
+    with CAPTURE_LOCK, explained():
         module = module.to(torch.device("cuda", index))
     if inductor:
         run = torch.compile(module, mode="max-autotune-no-cudagraphs", dynamic=False)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...cuda.array import DeviceArray
 from ...cuda.driver import Device
-from ...cuda.graphs import RECORDING, Launch, record_or_enqueue
-from ...cuda.pool import Pool
+from ...cuda.graphs import CAPTURE_LOCK, Launch, record_or_enqueue
+from ...cuda.resources import CudaResources
 from ...errors import BackendError, UnavailableError, first_line
 from ...spec import Spec, TensorSpec
 
@@ -57,7 +57,7 @@ def full_precision_settings() -> Iterator[None]:
     raises an error once an application has set `fp32_precision`.
     """
     cudnn: Any = torch.backends.cudnn
-    with RECORDING, ExitStack() as restore:
+    with CAPTURE_LOCK, ExitStack() as restore:
 
         def override(owner: object, name: str, value: object) -> None:
             if getattr(owner, name) != value:
@@ -87,14 +87,16 @@ class TorchProgram:
 
     library = LIBRARY
 
-    def __init__(self, module: Callable[..., tuple[Tensor, ...]], spec: Spec, pool: Pool, stream: int) -> None:
-        self.spec, self._module, self._gpu = spec, module, pool.device
-        self._stream = torch.cuda.ExternalStream(stream, pool.device.index)
+    def __init__(
+        self, module: Callable[..., tuple[Tensor, ...]], spec: Spec, resources: CudaResources, stream: int
+    ) -> None:
+        self.spec, self._module, self._gpu = spec, module, resources.device
+        self._stream = torch.cuda.ExternalStream(stream, resources.device.index)
         # The current stream may still be copying the weights to the GPU.
-        self._stream.wait_stream(torch.cuda.current_stream(pool.device.index))
+        self._stream.wait_stream(torch.cuda.current_stream(resources.device.index))
         self._memory = torch.cuda.graph_pool_handle()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        pool.callback(self._release)
+        resources.callback(self._release)
 
     def _release(self) -> None:
         self._graphs.clear()

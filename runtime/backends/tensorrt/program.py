@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...checksum import without_checksum
 from ...cuda.graphs import Launch
-from ...cuda.pool import Pool
+from ...cuda.resources import CudaResources
 from ...errors import BackendError, InputError, UnavailableError, is_out_of_memory
 from ...spec import Spec, find_spec
 from .libraries import Log, TensorRt
@@ -32,24 +32,24 @@ class PlanProgram:
     The contexts all run on one stream, never at the same time, so they may share a profile and their scratch memory.
     """
 
-    def __init__(self, path: Path, spec: Spec, library: TensorRt, pool: Pool, stream: int) -> None:
+    def __init__(self, path: Path, spec: Spec, library: TensorRt, resources: CudaResources, stream: int) -> None:
         self.spec, self.library = spec, library.version
-        self._path, self._library, self._pool, self._stream = path, library, pool, stream
+        self._path, self._library, self._resources, self._stream = path, library, resources, stream
         # TensorRT's objects must be freed in the reverse order of their creation, so only this list refers to them.
         self._objects: list[Any] = []
-        pool.callback(self._release)
+        resources.callback(self._release)
         self._objects.append(library.trt.Runtime(library.logger))
         as_built = without_checksum(path.read_bytes())  # TensorRT may have a checksum of its own.
         with library.listen() as log:
             self._objects.append(self._objects[0].deserialize_cuda_engine(as_built))
         if self._engine is None:
             _raise_if_out_of_memory(log)
-            raise cannot_load(path, f"{library.version} on {pool.device.describe()}", log.failure())
+            raise cannot_load(path, f"{library.version} on {resources.device.describe()}", log.failure())
         check_plan(library.trt, self._engine, spec, path)
         self._profiles = read_profiles(self._engine, spec)
         self._scratch_size = self._engine.device_memory_size_v2  # This is enough for every profile.
-        self._scratch = pool.memory(self._scratch_size)
-        self._kernels = f"kernels-{spec.backbone}-{spec.precision}-{spec.size}-{pool.device.index}"
+        self._scratch = resources.memory(self._scratch_size)
+        self._kernels = f"kernels-{spec.backbone}-{spec.precision}-{spec.size}-{resources.device.index}"
 
     @property
     def _engine(self) -> Any:
@@ -75,7 +75,7 @@ class PlanProgram:
                 raise mismatch(self._path, f"{name} has the shape {shape}, not {tensor.at(batch)}")
         enqueue = partial(self._enqueue, len(self._objects) - 1)
         if not self._library.rtx:
-            return self._pool.graph(self._stream, enqueue) if record else enqueue
+            return self._resources.graph(self._stream, enqueue) if record else enqueue
         for _ in range(2):  # TensorRT-RTX compiles its kernels in the first run, and captures a graph in the second.
             enqueue()
         self._library.write_cache(self._kernels, kernels.serialize())

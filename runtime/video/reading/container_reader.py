@@ -22,7 +22,7 @@ from .display import DisplayFilter
 from .excerpt import Excerpt, packet_time, skip_to_key_frame
 from .locations import display_name, has_image_suffix, is_file
 from .nvdec import Nvdec
-from .timeline import TimedPacket, Timeline, next_pts, start_time
+from .timeline import TimedPacket, Timeline, monotonic_pts, start_time
 from .validation import check_size, has_broken_blocks
 
 _INDEXED_FORMATS = ("mov", "matroska", "avi")  # In these, a seek reliably lands on a key frame before the target.
@@ -245,7 +245,7 @@ class ContainerReader:
                 yield item
                 continue
             check_size(self._name, item.av_frame.width, item.av_frame.height)
-            timing = next_pts(item.pts, timing, self._frame_duration), item.duration or self._frame_duration
+            timing = monotonic_pts(item.pts, timing, self._frame_duration), item.duration or self._frame_duration
             timings.append(timing)
             yield from with_timing(display.push(item.av_frame))
         yield from with_timing(display.flush())

@@ -200,7 +200,7 @@ class VideoDecoder:
         return frame.pts
 
     def _replace_lost_frames(
-        self, lost: list[int], frame: av.VideoFrame, next_pts: int | None
+        self, lost: list[int], frame: av.VideoFrame, monotonic_pts: int | None
     ) -> Iterator[DecodedFrame]:
         """Repeat `frame` at the timestamps in `lost`."""
         # Without damage, a packet that produces no frame is normal: it may be a second field, or contain no change.
@@ -209,7 +209,7 @@ class VideoDecoder:
         min_distance = _MIN_REPLACEMENT_DISTANCE * self._frame_duration
         for pts in lost:
             previous_pts = self._last_frame.pts if self._last_frame else None
-            if all(other is None or abs(pts - other) > min_distance for other in (previous_pts, next_pts)):
+            if all(other is None or abs(pts - other) > min_distance for other in (previous_pts, monotonic_pts)):
                 self._concealed_frames += 1
                 self._last_frame = DecodedFrame(frame, pts, self._frame_duration)
                 yield self._last_frame

@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import InputError
 from ..frame import FULL, RGB, Frame, planes
 from ..settings import Settings
-from ..threads import Stopped, unless_stopped
+from ..threads import StopCheck, run_or_abandon
 from .audio import Audio, AudioFormat, frame_first
 from .container_reader import ContainerReader
 from .discovery import Listing, describe_other_media, files_of, is_sequence, listing_of, not_a_plain_file
@@ -62,7 +62,7 @@ class Header:
 
 
 def open_input(
-    name: str, settings: Settings, *, gpu: int | None, scratch: Path, stopped: Stopped
+    name: str, settings: Settings, *, gpu: int | None, scratch: Path, stopped: StopCheck
 ) -> tuple[Header, Items] | None:
     """Open an input and read up to its first frame, or return None if `stopped` while waiting for it.
 
@@ -82,7 +82,7 @@ def open_input(
         items = header_then_items()
         return cast(Header, next(items)), cast(Items, items)
 
-    return unless_stopped(start, stopped)
+    return run_or_abandon(start, stopped)
 
 
 class Source:

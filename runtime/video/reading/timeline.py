@@ -1,7 +1,7 @@
 """Repairing timestamps, so that time runs forwards and the audio stays in sync with the video.
 
 Timestamps jump back where a camera restarts or two recordings are joined. All tracks must then be shifted by the same
-offset. Times in this module are in seconds, except for `next_pts`.
+offset. Times in this module are in seconds, except for `monotonic_pts`.
 """
 
 import math
@@ -114,7 +114,7 @@ def start_time(first_frame: Fraction, audio_starts: Iterable[Fraction], may_jump
     return Fraction(0) if -_AUDIO_PRIMING <= start < 0 <= first_frame else start
 
 
-def next_pts(pts: int | None, previous: tuple[int, int] | None, usual_duration: int) -> int:
+def monotonic_pts(pts: int | None, previous: tuple[int, int] | None, usual_duration: int) -> int:
     """Return a decoded frame's timestamp, moved if necessary so that it is later than the previous frame's.
 
     `previous` is that frame's timestamp and duration. All values are in the stream's time base.

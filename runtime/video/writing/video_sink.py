@@ -249,7 +249,7 @@ def _muxer_options(container_format: str, live: bool) -> dict[str, str]:
 
 
 def set_webm_pixel_aspect(file: IO[bytes], width: int, height: int, aspect: Fraction) -> None:
-    """Patch the pixel aspect ratio into a WebM header, since PyAV cannot pass it to the muxer.
+    """RegionLogits the pixel aspect ratio into a WebM header, since PyAV cannot pass it to the muxer.
 
     The video track must be named ASPECT_PLACEHOLDER. That name takes twelve bytes, and so do the DisplayWidth and
     DisplayHeight elements that replace it, so the rest of the file does not move.

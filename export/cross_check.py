@@ -33,7 +33,7 @@ TIMEOUT_SECONDS = 600
 
 _LIBRARY_PATH = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
 _SCRIPT = "reproduce.sh"
-_EVIDENCE_FILES = ("model.plan", "model.onnx", "inputs.json", "expected.json", _SCRIPT)
+_REPRODUCTION_FILES = ("model.plan", "model.onnx", "inputs.json", "expected.json", _SCRIPT)
 # The script ends with this line, by which we know that an evidence folder is ours.
 _SIGNATURE = "# Written by mam-vsod, which removes the files of this failure once a plan passes.\n"
 
@@ -74,7 +74,7 @@ def ask_polygraphy(plan: Path, onnx: Path | None, spec: Spec, device: str | None
     assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     command = " ".join([*assignments, shlex.join(["polygraphy", *arguments])])
     try:
-        _save_evidence(plan, onnx, case, command, folder)
+        _save_reproduction(plan, onnx, case, command, folder)
     except InputError as error:
         return f"Polygraphy gave no second opinion. {error}"
     except OSError as error:
@@ -155,32 +155,32 @@ def polygraphy_environment(rtx: bool) -> dict[str, str]:
     return variables
 
 
-def evidence_folder(plan: Path) -> Path:
+def reproduction_folder(plan: Path) -> Path:
     return plan.with_suffix(".failed")
 
 
-def refuse_foreign_evidence(folder: Path) -> None:
+def check_reproduction_folder(folder: Path) -> None:
     """Fail if saving a failure in `folder` would destroy a file that is not ours."""
-    in_the_way = [folder / name for name in _EVIDENCE_FILES] if folder.is_dir() else [folder]
-    if not _is_our_evidence(folder) and any(map(os.path.lexists, in_the_way)):
+    in_the_way = [folder / name for name in _REPRODUCTION_FILES] if folder.is_dir() else [folder]
+    if not _is_our_reproduction(folder) and any(map(os.path.lexists, in_the_way)):
         raise InputError(f"{folder} was not written by mam-vsod, and a plan that fails would be kept there. Move it.")
 
 
-def clear_evidence(folder: Path) -> None:
+def clear_reproduction(folder: Path) -> None:
     """Remove the files of an earlier failure, and nothing else."""
-    if _is_our_evidence(folder):
+    if _is_our_reproduction(folder):
         with suppress(OSError):
-            for name in _EVIDENCE_FILES:
+            for name in _REPRODUCTION_FILES:
                 (folder / name).unlink(missing_ok=True)
             folder.rmdir()
 
 
-def _save_evidence(plan: Path, onnx: Path | None, case: Case, command: str, folder: Path) -> None:
+def _save_reproduction(plan: Path, onnx: Path | None, case: Case, command: str, folder: Path) -> None:
     from polygraphy.comparator import RunResults
     from polygraphy.json import save_json
 
-    refuse_foreign_evidence(folder)
-    clear_evidence(folder)
+    check_reproduction_folder(folder)
+    clear_reproduction(folder)
     folder.mkdir(exist_ok=True)
     # The script comes first, so that the folder is known as ours even if the copying is interrupted.
     (folder / _SCRIPT).write_text(f"{command}\n{_SIGNATURE}", encoding="utf-8")
@@ -194,7 +194,7 @@ def _save_evidence(plan: Path, onnx: Path | None, case: Case, command: str, fold
             save_json(content, file)
 
 
-def _is_our_evidence(folder: Path) -> bool:
+def _is_our_reproduction(folder: Path) -> bool:
     with suppress(OSError):
         return (folder / _SCRIPT).is_file() and _SIGNATURE in (folder / _SCRIPT).read_text("utf-8", "replace")
     return False

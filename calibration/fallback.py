@@ -20,7 +20,7 @@ EngineKeeping = Callable[[Collection[str]], Engine]  # It builds an INT8 engine 
 
 
 @dataclass(frozen=True)
-class Repair:
+class Attempt:
     kept: list[str]  # The layers that stay in floating point.
     verdict: Verdict
 
@@ -56,17 +56,17 @@ class Sensitivity:
         return self._rankings[for_motion]
 
 
-def repair(
+def search_fallback(
     layers: Collection[str], engine_keeping: EngineKeeping, gate: Gate, sensitivity: Sensitivity, reporter: Reporter
-) -> Repair:
+) -> Attempt:
     """Keep more and more of the quantisable `layers` in floating point.
 
     Return the first attempt that passes the gate, or the closest one if none does.
     """
 
-    def attempt(kept: list[str]) -> Repair:
+    def attempt(kept: list[str]) -> Attempt:
         with engine_keeping(kept) as engine:
-            return Repair(kept, gate.judge(engine))
+            return Attempt(kept, gate.judge(engine))
 
     first = attempt([])
     if first.verdict.passed:

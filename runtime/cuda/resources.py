@@ -16,7 +16,7 @@ def byte_size(tensor: TensorSpec) -> int:
     return math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
 
 
-class Pool(ExitStack):
+class CudaResources(ExitStack):
     """Owns CUDA resources. Use and close it inside `with device:`. Addresses and streams are plain integers."""
 
     def __init__(self, device: Device) -> None:
