@@ -1,6 +1,6 @@
 """Rerunning a plan that failed in NVIDIA's Polygraphy, to tell whether the plan or our code around it is at fault.
 
-The plan, its inputs and a script that repeats the run are left in an evidence folder, for a bug report.
+The plan, its inputs and a script that repeats the run are left in a reproduction folder, for a bug report.
 """
 
 import importlib.util
@@ -34,7 +34,7 @@ TIMEOUT_SECONDS = 600
 _LIBRARY_PATH = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
 _SCRIPT = "reproduce.sh"
 _REPRODUCTION_FILES = ("model.plan", "model.onnx", "inputs.json", "expected.json", _SCRIPT)
-# The script ends with this line, by which we know that an evidence folder is ours.
+# The script ends with this line, by which we know that a reproduction folder is ours.
 _SIGNATURE = "# Written by mam-vsod, which removes the files of this failure once a plan passes.\n"
 
 

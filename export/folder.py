@@ -11,6 +11,7 @@ from runtime.spec import PLAN_SUFFIXES, find_spec, has_metadata, load_report
 
 PLAN = "model.plan"
 PREVIOUS_PLAN = "model.previous.plan"
+# Releases before 0.3.0 wrote this image of the user's footage. It is removed with the export that it belongs to.
 WORST_FRAMES = "model.worst.png"
 NAMES = (PLAN, "model.pt2", "model.trt.onnx", "model.onnx", WORST_FRAMES, "model.json")
 
@@ -22,7 +23,7 @@ def publishing(folder: Path, planned: Collection[str], overwrite: bool = False) 
     """Yield a staging folder, whose files replace the export in `folder` if the block succeeds.
 
     No one else's file is replaced or removed. If such a file has one of the `planned` names, the block does not start.
-    Nor does it if an earlier engine would be removed without a replacement, unless `overwrite` allows that.
+    Nor does it start if an earlier engine would be removed without a replacement, unless `overwrite` is set.
     If an expected plan was not made, the earlier one is renamed, so that it is neither lost nor taken for a new one.
     """
     with claim(folder / "model.json"), scratch_in(folder) as scratch:

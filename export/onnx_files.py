@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from calibration.fallback import Sensitivity
+from calibration.fallback import Sensitivity, search_fallback
 from calibration.gate import Verdict
 from calibration.graphs import to_bytes
 from calibration.layers import layers_of
@@ -17,6 +17,7 @@ from runtime import AccuracyError, Engine
 from runtime.backends.opening import onnx_on_cpu
 from runtime.backends.openvino import library as openvino
 from runtime.checksum import with_checksum
+from runtime.probe import probe_clips
 from runtime.spec import Spec
 
 from . import parity
@@ -46,7 +47,7 @@ class OnnxWriter:
     def __init__(self, graph: ir.Model, reference: Reference) -> None:
         self._graph, self._reference, self._spec = graph, reference, reference.model.spec
         self._fp32_checks = [require_pass(reference.check_parity(reference.fp32, "fp32", "The FP32 graph", ON_CPU))]
-        if self._spec.share_deep > 1:  # If the sharing alone misses the gate, no choice of precision can help.
+        if self._spec.share_deep > 1:  # If sharing deep features fails the accuracy gate in FP32, nothing can pass.
             name = f"--share-deep {self._spec.share_deep} alone"
             verdict = reference.gate.judge(reference.fp32)
             self._fp32_checks.append(require_pass(reference.check_gate(verdict, name, ON_CPU)))
@@ -55,7 +56,7 @@ class OnnxWriter:
         """The attempts to make with `write_for_gpu`, in order."""
         if self._spec.precision == "fp32":
             return [Fallback()]
-        clips = self._reference.reporter.track(self._reference.overflow_test_clips, "FP16's range")
+        clips = self._reference.reporter.track(self._reference.overflow_test_clips, "Checking for FP16 overflow")
         unsafe = unsafe_nodes(self._graph, peaks(self._graph, self._spec, clips))
         if layers_of(self._graph).keys() <= set(unsafe):
             raise AccuracyError("No layer of this checkpoint stays within FP16's range.")
@@ -74,9 +75,10 @@ class OnnxWriter:
             self._write_int8_for_tensorrt(file, fallback.nodes)
         layers = layers_of(self._graph)
         kept = [name for name in layers if name in fallback.nodes]
-        text = f"{len(kept)} of {len(layers)} layers need more range or digits than FP16, and stay in FP32"
+        text = f"{len(kept)} of {len(layers)} layers need more range or precision than FP16, and stay in FP32"
         if fallback.parts:
             text += f" with {', '.join(fallback.parts)}"
+        # The key "widened" lists the parts of the network that fell back to FP32.
         file.add(Check(Status.PASSED, text, {"kept_in_fp32": kept, "widened": list(fallback.parts)}))
 
     def _write_fp16(self, file: OutputFile, fp32_nodes: Collection[str]) -> None:
@@ -92,7 +94,7 @@ class OnnxWriter:
         self._write_with_bfloat16_trial(file, graph, spec)
 
     def write_int8_for_cpu(self, file: OutputFile) -> None:
-        """A CPU needs another INT8 graph than TensorRT. Its activations are unsigned, and more are quantised."""
+        """Write the INT8 graph for CPUs. Unlike TensorRT's, it has uint8 activations, and quantises more tensors."""
         int8, reference = self._int8, self._reference
         graph, kept, verdict = int8.search_fallback(file.path.name, int8.cpu_layers, int8.for_cpu, int8.run_on_cpu)
         with int8.run_on_cpu(graph) as engine:
@@ -200,13 +202,17 @@ def try_bfloat16(graph: ir.Model, spec: Spec, reference: Reference) -> tuple[boo
         text = "bfloat16, which needs OpenVINO and a CPU that has it. Every CPU will use FP32 instead"
         return False, Check(Status.SKIPPED, text)
     with cpu_engine(graph, replace(spec, bfloat16=True)) as engine:
-        differences = [parity.compare(parity.maps_of(engine, reference.clips), reference.fp32_maps)]
-        if spec.precision == "fp16" and reference.footage_clips:  # Real frames lose more than the synthetic clip.
-            clips = np.stack(reference.footage_clips)
-            differences.append(parity.compare(parity.maps_of(engine, clips), parity.maps_of(reference.fp32, clips)))
-        allowed = all(difference.within(replace(spec, share_deep=1)) for difference in differences)
+        worst = parity.compare(parity.maps_of(engine, reference.clips), reference.fp32_maps)
+        if spec.precision == "int8":  # INT8's own error is far larger than bfloat16's, so INT8's limits apply.
+            allowed = worst.within(spec)
+        else:
+            allowed = worst.logits <= parity.FP16_LOGITS
+            # A network is sure of nearly all the synthetic clip, so the error is larger on the probe and on footage.
+            for clip in [*probe_clips(spec), *reference.footage_clips]:
+                difference = parity.compare(parity.maps_of(engine, clip), parity.maps_of(reference.fp32, clip))
+                worst = max(worst, difference, key=lambda each: each.mean)
+            allowed = allowed and worst.mean <= parity.BFLOAT16_MEAN
         verdict = reference.gate.judge(engine) if allowed and not spec.exact else None
-    worst = max(differences, key=lambda difference: difference.mean)
     figures = str(worst)
     if verdict:
         allowed = verdict.passed

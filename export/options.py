@@ -45,7 +45,9 @@ class Options:
         targets: Build a TensorRT-RTX plan for these GPU architectures, such as sm89, or `current`.
         backbone_file: A local copy of the shipped weights' encoder, in place of the download.
         device: The GPU to build and verify on, as cuda:N, or cpu to use none. By default the first GPU.
-        overwrite: Remove an earlier export's engines from the folder, even those that this export does not replace.
+        overwrite: Remove an earlier export's engines, even those that this export does not replace. Also replace the
+            --worst-frames image.
+        worst_frames: Write a PNG image of the --calib frames on which the accuracy gate found the largest errors.
     """
 
     ckpt: _AnyPath | None = None
@@ -65,6 +67,7 @@ class Options:
     backbone_file: _AnyPath | None = None
     device: str | None = None
     overwrite: bool = False
+    worst_frames: _AnyPath | None = None
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -104,6 +107,10 @@ class Options:
             )
         if self.tolerance is not None and not needs_gate:
             raise UsageError("--tolerance is for --int8 and --share-deep. Leave it out.")
+        if self.worst_frames and not needs_gate:
+            raise UsageError("--worst-frames is for --int8 and --share-deep. Leave it out.")
+        if self.worst_frames and Path(self.worst_frames).suffix.lower() != ".png":
+            raise UsageError(f"--worst-frames is {self.worst_frames}. Give a name that ends in .png.")
         if self.int8 and self.backend == "torch":
             raise UsageError("The torch back end has no INT8. Use --fp16, or another back end.")
         if self.targets and self.backend in ("onnx", "torch"):

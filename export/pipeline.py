@@ -1,19 +1,20 @@
 """`mam-export`: load the model, write and verify its engine files, and publish them together."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from calibration.reporter import Reporter
-from runtime import AccuracyError, BackendError, Engine
+from runtime import AccuracyError, BackendError, Engine, InputError
 from runtime.errors import require
-from runtime.files import write_json
+from runtime.files import atomic, write_json
 from runtime.spec import read_spec
 
 from .cross_check import check_reproduction_folder, reproduction_folder
-from .folder import PLAN, PREVIOUS_PLAN, WORST_FRAMES, foreign_plans, publishing
+from .folder import PLAN, PREVIOUS_PLAN, foreign_plans, publishing
 from .options import Options
 from .plan import Builder, find_builder, optional_gpu
 from .reference import Model, Reference, load_model, require_pass, torch_engine
@@ -26,8 +27,8 @@ from .verify import Expected, cross_check_failure, verify_on_gpu, write_plan
 def export_model(options: Options, say: Callable[[str], None] = lambda message: None, bars: bool = False) -> Report:
     """Write the engine files into `options.out`. They replace an earlier export there only once they are verified.
 
-    If the plan or a run on the GPU fails, the ONNX files that passed on the CPU are still written, and the error is
-    raised after that.
+    If the TensorRT plan or a run on the GPU fails, the ONNX files that passed on the CPU are still written, and the
+    error is raised after that.
 
     Args:
         options: What to export.
@@ -41,6 +42,8 @@ def export_model(options: Options, say: Callable[[str], None] = lambda message: 
     builder, folder = _choose_builder(options, say), Path(options.out)
     if builder:
         check_reproduction_folder(reproduction_folder(folder / PLAN))
+    if options.worst_frames and os.path.lexists(options.worst_frames) and not options.overwrite:
+        raise InputError(f"{options.worst_frames} exists. Add --overwrite to replace it.")
     had_plan = builder is not None and (folder / PLAN).exists()
 
     with publishing(folder, _planned_names(options, builder), options.overwrite) as staging:
@@ -90,7 +93,6 @@ def _planned_names(options: Options, builder: Builder | None) -> list[str]:
         "model.onnx": options.backend != "torch",
         "model.pt2": options.backend == "torch",
         "model.trt.onnx": options.int8,
-        WORST_FRAMES: options.int8 or options.share_deep > 1,
         PLAN: builder is not None,
     }
     return [name for name, planned in is_planned.items() if planned]
@@ -106,13 +108,25 @@ def _export_torch(model: Model, staging: Path, reporter: Reporter) -> OutputFile
     return file
 
 
+class _Attempt(NamedTuple):
+    """An ONNX file that passed on the CPU, and the plan that was built from it, if any."""
+
+    onnx_file: OutputFile
+    plan: OutputFile | None
+
+    @property
+    def gpu_file(self) -> OutputFile:
+        """The file that the user's GPU will run."""
+        return self.plan or self.onnx_file
+
+
 def _export_onnx(
     model: Model, builder: Builder | None, staging: Path, reporter: Reporter
 ) -> tuple[list[OutputFile], OutputFile | None]:
     """Return the ONNX files, with the one for TensorRT last, and the plan if one was tried, whether or not it passed.
 
-    A GPU may be less accurate than our simulation of it. So each attempt that misses a limit, in the simulation or on
-    the GPU, is followed by one that keeps more of the network in FP32.
+    A GPU's FP16 and INT8 arithmetic is first simulated on the CPU, and a real GPU may be less accurate still. Each
+    attempt that exceeds a limit in either place is followed by one that keeps more of the network in FP32.
     """
     from .onnx_files import OnnxWriter, cpu_engine  # The torch back end must work without onnx.
 
@@ -127,48 +141,56 @@ def _export_onnx(
             cpu_files.append(_new_file(model, staging, "model.onnx"))
             writer.write_int8_for_cpu(cpu_files[0])
 
-        def verify_in_onnx_runtime(file: OutputFile) -> None:
-            if not options.int8:  # A GPU runs the INT8 graph only as a plan.
-                verify_on_gpu(file, options.device, _expected(reference, file))
-
-        candidates: list[OutputFile] = []  # These are the ONNX files that passed on the CPU.
-        plan = None
-        for attempt, fallback in enumerate(fallbacks):
+        attempts: list[_Attempt] = []
+        unsupported_plan = None
+        for number, fallback in enumerate(fallbacks):
             if fallback.parts:
                 reporter.say(f"Trying again with {', '.join(fallback.parts)} in FP32.")
-            attempt_folder = staging / f"attempt-{attempt}"
-            onnx_file = _new_file(model, attempt_folder, "model.trt.onnx" if options.int8 else "model.onnx")
+            folder = staging / f"attempt-{number}"
+            onnx_file = _new_file(model, folder, "model.trt.onnx" if options.int8 else "model.onnx")
             writer.write_for_gpu(onnx_file, fallback)
-            failure = onnx_file.failure
-            if not failure:
-                candidates.append(onnx_file)
-                if builder:
-                    reporter.say(f"Building the plan with {builder.library.version}.")
-                    plan = _new_file(model, attempt_folder, PLAN)
-                    write_plan(builder, onnx_file.temporary, plan, options.device, _expected(reference, plan))
-                if plan and _was_built(plan):
-                    failure = plan.failure
-                else:  # Without a plan, the user's GPU will run the ONNX file.
-                    verify_in_onnx_runtime(onnx_file)
-                    failure = onnx_file.failure
-            if not failure or failure.status is not Status.INACCURATE:
+            if onnx_file.failure:
+                reporter.say(onnx_file.failure.text)
+                continue
+
+            plan = None
+            if builder:
+                reporter.say(f"Building the plan with {builder.library.version}.")
+                plan = _new_file(model, folder, PLAN)
+                status = write_plan(builder, onnx_file.temporary, plan, options.device, _expected(reference, plan))
+                if status is Status.UNSUPPORTED and not attempts:  # From here on, the export goes without a plan.
+                    unsupported_plan, plan, builder = plan, None, None
+            if not plan:
+                status = _verify_in_onnx_runtime(onnx_file, reference)
+            attempt = _Attempt(onnx_file, plan)
+            outcome = attempt.gpu_file.checks[-1].text
+            if attempts and status not in (Status.PASSED, Status.INACCURATE):
+                # The previous attempt gave wrong maps, and nothing shows that this one is better.
+                attempts[-1].gpu_file.extend_failure(f"The FP32 fallback could not be verified: {outcome}")
                 break
-            reporter.say(failure.text)
+            attempts.append(attempt)
+            if status is not Status.INACCURATE:
+                break
+            reporter.say(outcome)
+        if not attempts:
+            raise AccuracyError(f"{onnx_file.path.name} is too far from PyTorch, even with every layer in FP32.")
 
-        if failure and not candidates:
-            require_pass(failure)
-        # If no attempt passed on the GPU, more FP32 gained nothing, so the first and fastest file is the one to keep.
-        chosen = candidates[0] if failure else candidates[-1]
-        if plan and _was_built(plan):
-            cross_check_failure(plan, candidates[-1].temporary, options.device, _expected(reference, plan))
-            # A crash can leave CUDA unusable in this process, so ONNX Runtime goes last, and never after a crash.
-            if not (plan.failure and plan.failure.status is Status.CRASHED):
-                verify_in_onnx_runtime(chosen)
-    return [*cpu_files, chosen], plan
+        onnx_file, plan = attempts[-1]
+        if plan:
+            cross_check_failure(plan, onnx_file.temporary, options.device, _expected(reference, plan))
+        if attempts[-1].gpu_file.failure:  # More FP32 gained nothing, so the first and fastest file is the one to keep.
+            onnx_file = attempts[0].onnx_file
+        # A crash can leave CUDA unusable in this process, so ONNX Runtime goes last, and never after a crash.
+        if plan and status is not Status.CRASHED:
+            _verify_in_onnx_runtime(onnx_file, reference)
+    return [*cpu_files, onnx_file], plan or unsupported_plan
 
 
-def _was_built(plan: OutputFile) -> bool:
-    return not plan.failure or plan.failure.status is not Status.UNSUPPORTED
+def _verify_in_onnx_runtime(file: OutputFile, reference: Reference) -> Status:
+    options = reference.model.options
+    if options.int8:  # A GPU runs the INT8 graph only as a plan.
+        return Status.SKIPPED
+    return verify_on_gpu(file, options.device, _expected(reference, file))
 
 
 def _new_file(model: Model, temporary_folder: Path, name: str) -> OutputFile:
@@ -185,7 +207,7 @@ def _expected(reference: Reference, file: OutputFile) -> Expected:
 
 def _stage(model: Model, files: list[OutputFile], plan: OutputFile | None, staging: Path) -> Report:
     """Put everything that is to be published directly into `staging`, with its report."""
-    # Plans from other tools take their metadata from the report, so it has that of the file which they are built from.
+    # Plans that other tools build read their metadata from model.json, so it holds that of the ONNX file for TensorRT.
     spec = read_spec(files[-1].temporary)
     report = Report(spec, remember_checkpoint(model.options.ckpt, spec), [*files], footage=_describe_footage(model))
     if plan and plan.failure:
@@ -193,8 +215,9 @@ def _stage(model: Model, files: list[OutputFile], plan: OutputFile | None, stagi
     elif plan:
         report.files.append(plan)
     images = [check.worst_frames for file in report.files for check in file.checks if check.worst_frames]
-    if images:
-        (staging / WORST_FRAMES).write_bytes(images[-1])
+    if model.options.worst_frames:
+        with atomic(Path(model.options.worst_frames)) as temporary:
+            temporary.write_bytes(images[-1])
     for file in report.files:
         file.temporary.replace(staging / file.path.name)
     write_json(staging / "model.json", report.to_json(private=[staging, Path(model.options.out)]))
@@ -202,14 +225,13 @@ def _stage(model: Model, files: list[OutputFile], plan: OutputFile | None, stagi
 
 
 def _describe_footage(model: Model) -> dict[str, Any] | None:
-    """The hash covers the pixels of the chosen clips, so it is the same for two exports that saw the same footage."""
+    """Summarise the `--calib` footage without naming it. Two exports that saw the same clips have the same hash."""
     if not model.footage:
         return None
     samples, pixels_hash = model.footage.calibration + model.footage.gate, sha256()
     for sample in samples:
         pixels_hash.update(sample.pixels.tobytes())
     return {
-        "names": [Path(path).resolve().name for path in model.options.calib],
         "videos": len({sample.source for sample in samples}),
         "calibration_clips": len(model.footage.calibration),
         "gate_clips": len(model.footage.gate),

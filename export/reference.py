@@ -167,7 +167,7 @@ class Reference:
     def check_gate(self, verdict: Verdict, name: str, where: str) -> Check:
         """Turn the accuracy gate's verdict on the file `name` into a result."""
         if verdict.passed:
-            image = worst_frames(self.gate, verdict)
+            image = worst_frames(self.gate, verdict) if self.model.options.worst_frames else None
             return Check(Status.PASSED, f"{verdict}, {where}", {"gate": verdict.to_json()}, image)
         return Check(
             Status.INACCURATE,

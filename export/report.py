@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from hashlib import sha256
 from importlib.metadata import version
@@ -87,6 +87,10 @@ class OutputFile:
     def failure(self) -> Check | None:
         """The first check that failed."""
         return next((check for check in self.checks if check.failed), None)
+
+    def extend_failure(self, sentences: str) -> None:
+        """Append an explanation to the message of the check that failed."""
+        self.checks = [replace(each, text=f"{each.text} {sentences}") if each.failed else each for each in self.checks]
 
     def __str__(self) -> str:
         notes = [f"checked: {note}" for note in self.checked] + [f"not checked: {note}" for note in self.unchecked]

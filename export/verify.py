@@ -39,21 +39,27 @@ def reference_engine(onnx_file: Path) -> Engine:
     return Engine(onnx_on_cpu(replace(read_spec(onnx_file), bfloat16=False), onnx_file))
 
 
-def verify_on_gpu(file: OutputFile, device: str | None, expected: Expected) -> None:
-    """Run a file on the GPU, and add the results to it. The checks stop at the first failure."""
+def verify_on_gpu(file: OutputFile, device: str | None, expected: Expected, gpu_is_supported: bool = True) -> Status:
+    """Run a file on the GPU, add the checks to it, and return the overall result. It stops at the first failure.
+
+    Set `gpu_is_supported` to False for a TensorRT-RTX plan on a GPU that is not on that library's list. It is then no
+    fault of the plan if it does not open.
+    """
     try:
         device = f"cuda:{find_gpu(device).index}"
     except BackendError as error:
         file.add(Check(Status.SKIPPED, f"its results on a GPU. {error}"))
-        return
-    name, batch = file.path.name, 1
+        return Status.SKIPPED
+    name, engine = file.path.name, None
+    batch: int | None = 1
     try:
         with Engine(open_unverified(file.temporary, device)) as engine:
             # One clip and the largest batch use different kernels and different CUDA graphs.
             for batch in sorted({1, engine.spec.max_batch}):
                 file.add(_check_batch(engine, batch, name, expected))
                 if file.failure:
-                    return
+                    return Status.INACCURATE
+            batch = None  # The synthetic clips have passed, so they would not reproduce a later failure.
             if engine.spec.probe_outputs:
                 file.add(_check_probe(engine, name))
             if expected.gate and not file.failure:
@@ -63,8 +69,13 @@ def verify_on_gpu(file: OutputFile, device: str | None, expected: Expected) -> N
     except AccuracyError:
         file.add(Check(Status.INACCURATE, f"{name} gives maps that are not finite on {device}.", batch=batch))
     except MamError as error:
-        cause = str(error).replace(str(file.temporary), name)
-        file.add(Check(Status.CRASHED, f"{name} does not run on {device}. {cause}", batch=batch))
+        text = f"{name} does not run on {device}. " + str(error).replace(str(file.temporary), name)
+        if engine is None and not gpu_is_supported:
+            advice = "TensorRT-RTX does not support this GPU. Install the tensorrt extra."
+            file.add(Check(Status.UNSUPPORTED, f"{advice} {text}"))
+        else:
+            file.add(Check(Status.CRASHED, text, batch=batch))
+    return file.checks[-1].status
 
 
 def _check_batch(engine: Engine, batch: int, name: str, expected: Expected) -> Check:
@@ -86,24 +97,22 @@ def _check_probe(engine: Engine, name: str) -> Check:
     return Check(Status.INACCURATE, f"{name} is too far from its stored probe outputs on {engine.device} ({figures}).")
 
 
-def write_plan(builder: Builder, onnx_file: Path, file: OutputFile, device: str | None, expected: Expected) -> None:
-    """Build a plan, and verify it as far as this machine allows. The results, failures too, are added to `file`."""
+def write_plan(builder: Builder, onnx_file: Path, file: OutputFile, device: str | None, expected: Expected) -> Status:
+    """Build a plan and verify it as far as this machine allows. Add the checks to `file`, and return their result."""
     try:
         plan = build_plan(builder, onnx_file.read_bytes(), read_spec(onnx_file))
     except BackendError as error:
         file.add(Check(Status.UNSUPPORTED, str(error)))
-        return
+        return Status.UNSUPPORTED
     file.temporary.write_bytes(plan.content)
     _describe_plan(plan, file)
     if builder.is_for_other_gpus:
         file.add(Check(Status.SKIPPED, f"its results, as it is for {plan.spec.built_for} and this GPU is another"))
-        return
-    verify_on_gpu(file, device, expected)
-    if not file.failure:
+        return Status.SKIPPED
+    status = verify_on_gpu(file, device, expected, builder.supports_this_gpu)
+    if status is Status.PASSED:
         clear_reproduction(reproduction_folder(file.path))
-    elif file.failure.status is Status.CRASHED and not builder.supports_this_gpu:
-        advice = "TensorRT-RTX does not support this GPU. Install the tensorrt extra."
-        file.checks[-1] = Check(Status.UNSUPPORTED, f"{advice} {file.failure.text}")
+    return status
 
 
 def cross_check_failure(file: OutputFile, onnx_file: Path, device: str | None, expected: Expected) -> None:
@@ -116,7 +125,7 @@ def cross_check_failure(file: OutputFile, onnx_file: Path, device: str | None, e
     order = np.arange(failure.batch) % len(clips)
     case = make_case(spec, clips[order], parity.select(expected.maps, order), partial(reference_engine, onnx_file))
     opinion = ask_polygraphy(file.temporary, onnx_file, spec, device, case, reproduction_folder(file.path))
-    file.checks[-1] = replace(failure, text=f"{failure.text} {opinion}")
+    file.extend_failure(opinion)
 
 
 def _describe_plan(plan: Plan, file: OutputFile) -> None:

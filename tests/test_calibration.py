@@ -57,7 +57,6 @@ def test_the_plan_has_int8_convolutions(int8):
     files = json.loads((int8 / "model.json").read_text())["files"]
     assert files["model.trt.onnx"]["kept_in_float"] == []
     assert files["model.plan"]["convolutions"] == {"int8": 25, "fp16": 27}
-    assert (int8 / "model.worst.png").read_bytes().startswith(b"\x89PNG")
     assert "Build from the model.trt.onnx" in fails(build_main, int8 / "model.onnx")
 
 
@@ -116,7 +115,8 @@ def test_sharing_passes_the_gate_too_and_never_crosses_a_cut(small_ckpt, unlabel
     )
     with pytest.raises(AccuracyError, match="disagreement with FP32"):
         export_model(options)
-    export_model(replace(options, tolerance=1))
+    export_model(replace(options, tolerance=1, worst_frames=tmp_path / "worst.png"))
+    assert (tmp_path / "worst.png").read_bytes().startswith(b"\x89PNG")
     first, second = balls(6), [255 - frame for frame in balls(5, seed=1)]
     with Engine(tmp_path / "model.onnx") as engine:
         apart = [*engine.stream(first), *engine.stream(second)]

@@ -81,16 +81,17 @@ def test_the_head_moves_at_most_130_megabytes_on_sm89(fp16):
     assert 100e6 < tensor_bytes(layers[decoder_end + 1 :]) <= 130e6 < plan.tensor_bytes
 
 
-def test_the_report_hands_over_what_others_need_and_no_folder(exported, small_ckpt, data_set):
+def test_the_report_hands_over_what_others_need_and_nothing_private(exported, small_ckpt, data_set):
     folder = exported(int8=True, calib=[data_set / "video0", data_set / "video1"], tolerance=1, backend="auto")
     text = (folder / "model.json").read_text()
     report = json.loads(text)
     assert report["toolkit"] == importlib.metadata.version("mam-vsod")
     assert report["opset"] == onnx.load(folder / "model.onnx").opset_import[0].version
     assert "INTER_LINEAR" in report["resize"]["interpolation"]
-    assert (report["checkpoint"], report["calibrated_on"]["names"]) == ("small.pth", ["video0", "video1"])
+    assert (report["checkpoint"], report["calibrated_on"]["videos"]) == ("small.pth", 2)
+    assert {path.name for path in folder.iterdir()} - {"model.plan"} == {"model.onnx", "model.trt.onnx", "model.json"}
     assert report["calibrated_on"]["gate_clips"] == report["files"]["model.onnx"]["gate"]["clips"]
-    assert not any(name in text for name in (small_ckpt.parent.name, data_set.name, folder.name))
+    assert not any(name in text for name in (small_ckpt.parent.name, data_set.name, folder.name, "video0"))
 
 
 def test_the_files_macs_are_those_reported(fp16):

@@ -132,6 +132,15 @@ def test_a_plan_that_always_misses_costs_neither_the_fp16_file_nor_the_earlier_p
     assert "too far" in report_in(tmp_path)["not_written"]["model.plan"]
 
 
+@pytest.mark.parametrize(("architecture", "cause"), [(75, "no FP32 matrix product"), (89, "The GPU is full")])
+def test_a_miss_stands_if_the_fallback_cannot_be_verified(gpu, export, tmp_path, architecture, cause):
+    gpu.architecture, gpu.plan_faults = architecture, [wrong_maps, UnavailableError("The GPU is full.")]
+    with pytest.raises(AccuracyError, match=f"too far.*fallback could not be verified.*{cause}"):
+        export(fp16=True)
+    assert names_in(tmp_path) == {"model.onnx", "model.json", "model.failed"}
+    assert (tmp_path / "model.onnx").read_bytes() == gpu.plan_sources[0]
+
+
 def test_without_a_plan_onnx_runtime_decides_on_the_fallback(gpu, export):
     gpu.other_faults = [wrong_maps]
     (onnx_file,) = export(fp16=True, backend="onnx").files
@@ -206,6 +215,11 @@ def test_a_plan_that_does_not_load_on_its_own_gpu_is_not_published(gpu, toy, tmp
     with pytest.raises(BackendError, match=r"It does not load\. Polygraphy cannot run the plan either"):
         build(toy, tmp_path / "m.plan", targets)
     assert names_in(tmp_path) == {"m.failed"}
+    build(toy, tmp_path / "m.plan", targets, device="cpu")
+    assert names_in(tmp_path) == {"m.failed", "m.plan"}  # Only a plan that passes on the GPU clears the failure.
+    gpu.source = toy
+    build(toy, tmp_path / "m.plan", targets)
+    assert names_in(tmp_path) == {"m.plan"}
 
 
 def test_a_plan_for_another_gpu_is_published_as_not_checked(gpu, toy, tmp_path):
@@ -218,6 +232,15 @@ def test_a_gpu_that_tensorrt_rtx_does_not_support_gets_the_onnx_file_and_the_cau
     report = export()
     assert "does not support this GPU. Install the tensorrt extra" in report.not_written["model.plan"]
     assert "on cuda:0" in report.files[0].checked[-1]
+
+
+def test_a_plan_that_opens_and_then_crashes_is_a_failure_on_such_a_gpu_too(gpu, toy, tmp_path):
+    def crash(outputs):
+        raise BackendError("An illegal address.")
+
+    gpu.architecture, gpu.source, gpu.plan_faults = 90, toy, [crash]
+    with pytest.raises(BackendError, match=r"^No plan was written\. m\.plan does not run on cuda:0\. An illegal"):
+        build(toy, tmp_path / "m.plan")
 
 
 def test_turing_gets_an_fp16_plan_for_itself_and_no_fp32_plan(gpu, export, tmp_path):

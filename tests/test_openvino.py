@@ -49,9 +49,9 @@ def test_bfloat16_needs_both_the_exports_word_and_the_cpu(toy, monkeypatch, cpu_
 
 
 @pytest.mark.parametrize(
-    ("cpu_has_it", "error", "allowed"), [(True, 5e-4, True), (True, 2e-3, False), (False, 0, False)]
+    ("cpu_has_it", "error", "allowed"), [(True, 5e-3, True), (True, 2e-2, False), (False, 0, False)]
 )
-def test_an_export_allows_bfloat16_only_where_it_stayed_within_fp16s_limit(
+def test_an_export_allows_bfloat16_only_where_it_stayed_within_its_limit(
     exported, small_ckpt, tmp_path, monkeypatch, cpu_has_it, error, allowed
 ):
     """The trial computes in FP32 and then adds a known error, so that it is the same on every CPU."""
@@ -77,7 +77,7 @@ def test_an_export_allows_bfloat16_only_where_it_stayed_within_fp16s_limit(
 
 @pytest.mark.parametrize("has_openvino", [False, True])
 def test_int8_runs_on_the_library_where_it_passed_its_gate(
-    exported, data_set, tmp_path, monkeypatch, small_ckpt, has_openvino
+    exported, data_set, tmp_path, monkeypatch, caplog, small_ckpt, has_openvino
 ):
     graph = ir.load(exported(size=32) / "model.onnx")
     with monkeypatch.context() as patch:
@@ -89,6 +89,11 @@ def test_int8_runs_on_the_library_where_it_passed_its_gate(
         name = engine.backend.library.partition(",")[0]
     assert name.startswith("OpenVINO") == has_openvino
     assert gated.endswith(name)
+    assert "accuracy gate" not in caplog.text
+
+    monkeypatch.setattr(library, "installed", lambda: not has_openvino)
+    with Engine(tmp_path / "model.onnx", library=None if has_openvino else "openvino"):
+        assert f"passed its accuracy gate on {'OpenVINO' if has_openvino else 'ONNX Runtime'}, but" in caplog.text
 
 
 def test_a_wrong_choice_or_a_damaged_file_gets_one_line(toy, tmp_path):

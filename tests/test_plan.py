@@ -187,7 +187,7 @@ def test_the_chosen_gpu_is_current_while_tensorrt_builds(toy, tmp_path, monkeypa
     monkeypatch.setattr(plan, "Device", Gpu)
     monkeypatch.setattr(plan, "_loads", lambda *_: True)
     monkeypatch.setattr(trt, "Builder", lambda logger, real=trt.Builder: seen.append(current[:]) or real(logger))
-    monkeypatch.setattr("export.verify.verify_on_gpu", lambda file, device, expected: seen.append(device))
+    monkeypatch.setattr("export.verify.verify_on_gpu", lambda file, device, *_: seen.append(device))
     result = invoke(build_main, toy, "-o", tmp_path / "m.plan", "--target", "sm89", "--device", "cuda:3")
     assert (result.exit_code, seen, current) == (0, [[3], [3], "cuda:3"], [])
 

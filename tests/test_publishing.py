@@ -143,7 +143,6 @@ def test_every_file_of_a_real_export_is_known_as_ours(exported, data_set, tmp_pa
         ("model.failed/reproduce.sh", []),
         ("model.pt2", ["--backend", "torch"]),
         ("model.trt.onnx", ["--int8", "--calib", "x"]),
-        ("model.worst.png", ["--share-deep", 2, "--calib", "x"]),
     ],
 )
 def test_an_export_refuses_before_its_work(tmp_path, monkeypatch, name, arguments):
@@ -166,6 +165,13 @@ def test_an_engine_is_not_removed_without_a_replacement_unless_asked(tmp_path, m
     assert f"would remove {tmp_path / name}" in fails(export_main, *arguments)
     assert "The work began" in fails(export_main, *arguments, "--overwrite")
     assert listing(tmp_path) == {name: ours(name)}
+
+
+def test_the_worst_frames_image_replaces_no_file_unasked(tmp_path):
+    (tmp_path / "a.png").write_bytes(b"mine")
+    arguments = ["--int8", "--calib", "x", "--backend", "onnx", "--out", tmp_path, "--worst-frames", tmp_path / "a.png"]
+    assert "a.png exists. Add --overwrite" in fails(export_main, *arguments)
+    assert listing(tmp_path) == {"a.png": b"mine"}
 
 
 def test_another_tools_plan_is_kept_and_named_as_out_of_date(small_ckpt, toy, tmp_path, monkeypatch):

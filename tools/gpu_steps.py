@@ -86,9 +86,17 @@ class Run:
                 # Synthetic footage says nothing about accuracy, so let the accuracy gate pass anything.
                 options |= {"calib": [self._write_footage()], "tolerance": 1}
             settings = {"fp16": True, "max_batch": max(self.batch), "size": self.size, "device": self.device}
-            export_model(Options(ckpt=ckpt, out=folder, backend=backend, **settings | options), print)
-        self.results.setdefault("exports", {})[folder.name] = json.loads((folder / "model.json").read_bytes())["files"]
-        return folder / FILES[backend]
+            try:
+                export_model(Options(ckpt=ckpt, out=folder, backend=backend, **settings | options), print)
+            except MamError:
+                if not (folder / "model.json").exists():  # A failure on the GPU still leaves the good files.
+                    raise
+        report, name = json.loads((folder / "model.json").read_bytes()), FILES[backend]
+        self.results.setdefault("exports", {})[folder.name] = report["files"] | report["not_written"]
+        failure = report["not_written"].get(name) or report["files"][name]["failed"]
+        if failure:
+            raise BackendError(failure)
+        return folder / name
 
     def bench(self, *engines: Path, compiled: bool = False) -> None:
         from benchmarks.speed import benchmark

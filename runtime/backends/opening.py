@@ -1,5 +1,6 @@
 """Choosing the library and the device that run an engine file. A library is imported only when a file needs it."""
 
+import logging
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -32,21 +33,21 @@ def open_backend(path: Path, device: str | None, threads: int | None, library: s
         on_failure.callback(backend.close)
         error, tolerance = probe_error(backend), backend.spec.probe_tolerance
         if not error <= tolerance:
+            fix = _fix_for_wrong_maps(path, backend.spec)
             raise AccuracyError(
                 f"{path} gives wrong maps with {backend.library} on {backend.device}: its logits are off by "
-                f"{error:.2f} on the probe clip, and the tolerance is {tolerance:.2f}. {_fix_for_wrong_maps(path)}"
+                f"{error:.2f} on the probe clip, and the tolerance is {tolerance:.2f}. {fix}"
             )
         on_failure.pop_all()
     return backend
 
 
-def _fix_for_wrong_maps(path: Path) -> str:
+def _fix_for_wrong_maps(path: Path, spec: Spec) -> str:
     if path.suffix.lower() not in PLAN_SUFFIXES:
-        return "Run model.plan instead, or use device cpu."
-    return (
-        "If it is from an earlier export than the model.json beside it, rebuild it with mam-build. "
-        "Otherwise run mam-export on this GPU, which keeps more layers in FP32 until the plan is right."
-    )
+        return "Use a TensorRT plan, or device cpu."
+    if not spec.built_by:  # Another tool built it, so its metadata came from the model.json beside it.
+        return "It may be from an earlier export than the model.json beside it. Rebuild it with mam-build."
+    return "Run mam-export on this GPU, which keeps more layers in FP32 until the plan is right."
 
 
 def open_unverified(path: Path, device: str | None, threads: int | None = None, library: str | None = None) -> Backend:
@@ -97,7 +98,15 @@ def onnx_on_cpu(spec: Spec, model: Path | bytes, threads: int | None = None, lib
         raise InputError(f"{name} is the INT8 graph for TensorRT. Give OpenVINO the model.onnx that came with it.")
     # The two libraries round INT8 differently, so an INT8 file stays on the one where it passed the accuracy gate.
     suits_openvino = spec.precision != "int8" or spec.gated_on_openvino
-    if library == "openvino" or (library is None and suits_openvino and openvino_library.usable()):
+    on_openvino = library == "openvino" or (library is None and suits_openvino and openvino_library.usable())
+    if spec.cpu_only and on_openvino != spec.gated_on_openvino:
+        used, gated = ("OpenVINO", "ONNX Runtime") if on_openvino else ("ONNX Runtime", "OpenVINO")
+        logging.getLogger(__name__).warning(
+            "%s passed its accuracy gate on %s, but is running on %s, which rounds INT8 differently. "
+            "Use %s, or export it again here.",
+            name, gated, used, gated,
+        )  # fmt: skip
+    if on_openvino:
         return openvino_runner(spec, model, threads, name)
     content = model.read_bytes() if isinstance(model, Path) else model
     return onnxruntime.on_cpu(spec, content, threads, as_written, name)

@@ -38,7 +38,10 @@ class PlanProgram:
         # TensorRT's objects must be freed in the reverse order of their creation, so only this list refers to them.
         self._objects: list[Any] = []
         resources.callback(self._release)
-        self._objects.append(library.trt.Runtime(library.logger))
+        try:
+            self._objects.append(library.trt.Runtime(library.logger))
+        except TypeError as error:  # The bindings raise this if the runtime cannot start.
+            raise UnavailableError(f"{library.version} does not start. Check the NVIDIA driver's version.") from error
         as_built = without_checksum(path.read_bytes())  # TensorRT may have a checksum of its own.
         with library.listen() as log:
             self._objects.append(self._objects[0].deserialize_cuda_engine(as_built))
