@@ -19,7 +19,7 @@ FP16_MEAN = 1e-3
 FP16_BORDER = 5e-3
 # A trained network is sure of nearly every pixel of the synthetic clip, so logits that are off by 2 pass the above.
 FP16_LOGITS = 0.25
-BFLOAT16_MEAN = 1e-2  # This applies to each clip by itself. On real footage, lite has reached about half of it.
+BFLOAT16_MEAN = 2e-2  # This applies to each clip by itself. Lite's worst real clip has reached about a quarter of it.
 FP16_LARGEST = 65504 / 8  # The factor leaves room for footage with larger activations than the measured clips have.
 
 

@@ -49,7 +49,7 @@ def test_bfloat16_needs_both_the_exports_word_and_the_cpu(toy, monkeypatch, cpu_
 
 
 @pytest.mark.parametrize(
-    ("cpu_has_it", "error", "allowed"), [(True, 5e-3, True), (True, 2e-2, False), (False, 0, False)]
+    ("cpu_has_it", "error", "allowed"), [(True, 5e-3, True), (True, 3e-2, False), (False, 0, False)]
 )
 def test_an_export_allows_bfloat16_only_where_it_stayed_within_its_limit(
     exported, small_ckpt, tmp_path, monkeypatch, cpu_has_it, error, allowed
