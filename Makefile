@@ -4,10 +4,10 @@ BIN := .venv/bin
 # On a machine with an NVIDIA GPU: make test EXTRAS=gpu,export,eval,train,ray,dev
 EXTRAS ?= cpu,rtx,export,eval,train,ray,dev
 
-# make gpu installs each of these words as a step. TensorRT is one of its own, as it comes from NVIDIA's index.
+# `make gpu` runs one pip install for each of these words. TensorRT is separate, because it comes from NVIDIA's index.
 GPU_EXTRAS ?= gpu,export,dev tensorrt
 
-# JetPack 6's, the last of 10, and one of 11.
+# These are JetPack 6's TensorRT, the last release of TensorRT 10, and a release of TensorRT 11.
 TENSORRT_VERSIONS := 10.3.0 10.16.1.11 11.4.0.106
 
 PACKAGES := runtime mamnet calibration export benchmarks
@@ -42,12 +42,12 @@ dependencies: .venv/installed
 	$(BIN)/deptry $(PACKAGES) build/deptry
 	$(BIN)/deptry $(PACKAGES) build/deptry examples tests tools --requirements-files build/deptry/requirements.txt,build/deptry/dev.txt
 
-# It has an environment of its own, since ONNX Runtime's builds for CPUs and GPUs overwrite each other.
+# The GPU tests get a separate environment, because ONNX Runtime's builds for CPUs and GPUs overwrite each other.
 gpu:
 	$(PYTHON) -m venv .venv/gpu
 	.venv/gpu/bin/python -m tools.gpu_suite --install $(GPU_EXTRAS) $(if $(FRAMES),--frames "$(FRAMES)") $(GPU_OPTIONS)
 
-# TensorRT's Python bindings without its libraries, for tests/test_tensorrt_names.py.
+# Install TensorRT's Python bindings without its libraries, for tests/test_tensorrt_names.py.
 bindings: $(TENSORRT_VERSIONS:%=.venv/tensorrt-bindings/%)
 
 .venv/tensorrt-bindings/%: | .venv/installed
