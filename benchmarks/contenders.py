@@ -1,6 +1,7 @@
-"""The things that `mam-bench` times.
+"""The contenders that `mam-bench` times: our engines and the baselines, each a file with a way to run it.
 
-A contender can be sent to a new process, where its memory is measured. So each imports its library only when it opens.
+To measure a contender's memory, it is opened in a new process. Each contender imports its library only when it is
+opened, so that the other contenders' libraries do not count in that measurement.
 """
 
 import os
@@ -25,27 +26,37 @@ from runtime.cuda.runner import CudaRunner
 from runtime.errors import first_line, message_for
 from runtime.spec import read_spec
 
+# A contender's kind says which type of file it has, and what runs that file.
 Kind = Literal[
-    "engine",  # An engine file in our `Engine`.
-    "inductor",  # A .pt2 file in our `Engine`, compiled by torch.compile.
-    "polygraphy",  # A plan in NVIDIA's own runner.
-    "onnxruntime",  # An ONNX file in ONNX Runtime on the CPU.
-    "openvino",  # An ONNX file in OpenVINO, with its floating-point layers in FP32.
-    "openvino-defaults",  # The same in the precision that OpenVINO chooses.
-    "eager",  # A checkpoint in PyTorch, in FP32.
-    "eager-half",  # The same in FP16, with channels last.
-    "compiled",  # That again, compiled by torch.compile.
+    "engine",  # An engine file, run by our `Engine`.
+    "compiled-engine",  # A .pt2 engine file, run by our `Engine` after torch.compile.
+    "polygraphy",  # A TensorRT plan, run by NVIDIA's Polygraphy.
+    "onnxruntime",  # An ONNX file, run by ONNX Runtime on the CPU.
+    "openvino",  # An ONNX file, run by OpenVINO with its floating-point layers in FP32.
+    "openvino-defaults",  # An ONNX file, run by OpenVINO in the precision that OpenVINO chooses.
+    "eager",  # A checkpoint, run by plain PyTorch in FP32.
+    "eager-half",  # A checkpoint, run by plain PyTorch in FP16 with channels last.
+    "compiled",  # A checkpoint, run by PyTorch in FP16 with channels last, after torch.compile.
 ]
 
 
 @dataclass(frozen=True)
 class Runner:
-    """A contender that has been opened on a batch of clips."""
+    """A contender that has been opened on a batch of clips.
+
+    Attributes:
+        library: The name and version of the inference library.
+        maps: Runs the contender, and returns the clips' saliency maps.
+        timed: The call that the benchmark times. It processes the clips, from host memory to host memory.
+        time_compute: Runs the network once on a GPU, and returns the GPU's time in seconds, without the copies to and
+            from the host. It is None where that time cannot be measured.
+        engine: The `Engine`, if one runs this contender.
+    """
 
     library: str
-    maps: Callable[[], np.ndarray]  # Returns the maps of the clips.
-    timed: Callable[[], object]  # Processes the clips, from host memory to host memory.
-    compute: Callable[[], float] | None = None  # On a GPU, returns its seconds for that work without the copies.
+    maps: Callable[[], np.ndarray]
+    timed: Callable[[], object]
+    time_compute: Callable[[], float] | None = None
     engine: Engine | None = None
 
 
@@ -59,10 +70,10 @@ class Contender:
     device: str
     precision: str = "fp32"
     network: str = "paper"
-    ours: bool = False  # False for a baseline.
-    allows_tf32: bool = False  # Whether its FP32 layers may compute in TF32, which has only FP16's digits.
-    failure: str = ""  # Why its file could not be made, if it could not.
-    library: Library | None = None  # The library that `Engine` should use for an ONNX file.
+    ours: bool = False  # This is true for the engines under test, and false for a baseline.
+    allows_tf32: bool = False  # If true, its FP32 layers may compute in TF32, which is only as precise as FP16.
+    failure: str = ""  # If its file could not be made, this says why.
+    library: Library | None = None  # If set, `Engine` runs an ONNX file with this library.
 
     def open(self, clips: np.ndarray) -> AbstractContextManager[Runner]:
         if self.failure:
@@ -78,27 +89,30 @@ def cause_of(error: Exception) -> str:
 
 
 @contextmanager
-def _engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
+def _open_engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     source: Any = contender.path
-    if contender.kind == "inductor":
+    if contender.kind == "compiled-engine":
         from runtime.backends.pytorch import open_pt2
 
         source = open_pt2(contender.path, contender.device, inductor=True)
     with Engine(source, contender.device, library=contender.library) as engine:
         backend, spec = engine.backend, engine.spec
         timed: Callable[[], object] = partial(engine, clips)
-        batches = [min(spec.max_batch, len(clips) - start) for start in range(0, len(clips), spec.max_batch)]
-        if spec.stream:  # Time it in the middle of an endless video, as a camera would drive it.
-            batches = [1] * len(clips) * CLIP_FRAMES
-            stream = engine.stream(cycle(clips[0]))
-            timed = lambda: list(islice(stream, len(batches)))  # noqa: E731
-        compute = (lambda: sum(map(backend.time_compute, batches))) if isinstance(backend, CudaRunner) else None
-        yield Runner(backend.library, partial(engine, clips), timed, compute, engine)
+        batch_sizes = [min(spec.max_batch, len(clips) - start) for start in range(0, len(clips), spec.max_batch)]
+        # An engine that takes one frame at a time is timed on an endless video, as a camera would drive it.
+        if spec.stream:
+            batch_sizes = [1] * len(clips) * CLIP_FRAMES
+            results = engine.stream(cycle(clips[0]))
+            timed = lambda: list(islice(results, len(batch_sizes)))  # noqa: E731
+        time_compute = None
+        if isinstance(backend, CudaRunner):
+            time_compute = lambda: sum(map(backend.time_compute, batch_sizes))  # noqa: E731
+        yield Runner(backend.library, partial(engine, clips), timed, time_compute, engine)
 
 
 @contextmanager
-def _polygraphy(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
-    """Open a plan in NVIDIA's own runner, with none of our code between the clips and TensorRT."""
+def _open_polygraphy(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
+    """Open a plan in NVIDIA's Polygraphy, with none of our code between the clips and TensorRT."""
     from export.cross_check import import_polygraphy, polygraphy_environment
     from runtime.backends.tensorrt.libraries import library
 
@@ -129,7 +143,7 @@ def _polygraphy(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 
 
 @contextmanager
-def _onnxruntime(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
+def _open_onnxruntime(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -144,7 +158,7 @@ def _onnxruntime(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 
 
 @contextmanager
-def _openvino(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
+def _open_openvino(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     settings = {} if contender.kind == "openvino-defaults" else {"INFERENCE_PRECISION_HINT": "f32"}
     model = openvino.core().compile_model(contender.path, "CPU", settings)
 
@@ -155,7 +169,7 @@ def _openvino(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
 
 
 @contextmanager
-def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
+def _open_pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     import torch
 
     from mamnet import checkpoint
@@ -174,7 +188,7 @@ def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
     on_device = pinned.to(contender.device)
 
     def forward() -> torch.Tensor:
-        # By default cuDNN would compute FP32 convolutions in TF32, which our FP32 engines do not.
+        # Turn TF32 off, as our FP32 engines do. By default cuDNN would use it for FP32 convolutions.
         with torch.no_grad(), full_precision_settings():
             return network(on_device)
 
@@ -184,7 +198,7 @@ def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
             on_device.copy_(pinned, non_blocking=True)
         return forward().float().cpu().numpy()
 
-    def compute() -> float:
+    def time_compute() -> float:
         with torch.cuda.device(contender.device):
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
@@ -193,24 +207,24 @@ def _pytorch(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
             stop.synchronize()
             return start.elapsed_time(stop) / 1000
 
-    yield Runner(f"PyTorch {torch.__version__}", run, run, compute if on_gpu else None)
+    yield Runner(f"PyTorch {torch.__version__}", run, run, time_compute if on_gpu else None)
 
 
 _OPENERS = {
-    "engine": _engine,
-    "inductor": _engine,
-    "polygraphy": _polygraphy,
-    "onnxruntime": _onnxruntime,
-    "openvino": _openvino,
-    "openvino-defaults": _openvino,
-    "eager": _pytorch,
-    "eager-half": _pytorch,
-    "compiled": _pytorch,
+    "engine": _open_engine,
+    "compiled-engine": _open_engine,
+    "polygraphy": _open_polygraphy,
+    "onnxruntime": _open_onnxruntime,
+    "openvino": _open_openvino,
+    "openvino-defaults": _open_openvino,
+    "eager": _open_pytorch,
+    "eager-half": _open_pytorch,
+    "compiled": _open_pytorch,
 }
 
 
 def seconds(work: Callable[[], object]) -> float:
-    """Run `work` once, and return its wall-clock time."""
+    """Call `work` once, and return how many seconds of wall-clock time it took."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

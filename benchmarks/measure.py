@@ -1,4 +1,4 @@
-"""Measuring latency, memory and the time to open, and describing the machine that they were measured on."""
+"""Measuring a benchmark contender's latency, memory and time to open, and describing the machine."""
 
 import multiprocessing
 import platform
@@ -23,16 +23,18 @@ from runtime.cuda.driver import Device, call
 
 from .contenders import Contender, Runner, seconds
 
-CPU_WARM_UP_RUNS = 2  # ONNX Runtime plans its memory during the second run.
+CPU_WARM_UP_RUNS = 2  # One is too few, because ONNX Runtime plans its memory during the second run.
 GPU_WARM_UP_RUNS = 5
-SPIN_SECONDS = 0.05  # A CPU library's threads keep spinning for a while after a run, and would slow the next one.
+# The pause before each timed run on a CPU lasts this long. A CPU library's threads keep spinning for a while after a
+# run, and would slow the next contender.
+SPIN_SECONDS = 0.05
 MEMORY_POLL_SECONDS = 0.005
 
 PACKAGES = (
     "mam-vsod torch triton onnxruntime onnxruntime-gpu openvino tensorrt tensorrt-cu12 tensorrt-cu13 tensorrt-rtx "
     "polygraphy cuda-bindings cuda-core numpy av pillow opencv-python-headless"
 ).split()
-# These decide how fast each precision is. The names are those in Linux's /proc/cpuinfo, for x86 and for Arm.
+# These CPU features decide how fast each precision is. They are named as in Linux's /proc/cpuinfo, for x86 and Arm.
 INSTRUCTION_SETS = "avx2 avx_vnni avx512f avx512_vnni avx512_bf16 amx_int8 amx_bf16 asimddp i8mm bf16".split()
 
 
@@ -44,27 +46,27 @@ class Latency:
 
 @dataclass(frozen=True)
 class Timing:
-    host: Latency  # From host memory to host memory.
-    compute: Latency | None  # The GPU's time without the copies, where that can be measured.
+    host: Latency  # This is the time from clips in host memory to maps in host memory.
+    compute: Latency | None  # This is the GPU's time without the copies, or None where that cannot be measured.
 
 
 def take_turns(runners: Sequence[Runner], runs: int, reporter: Reporter = SILENT) -> list[Timing | Exception]:
     """Time the runners in rotation, so that changes in clock speed and load affect them all alike.
 
-    A runner that fails drops out, and its result is its error.
+    A runner that fails is not run again, and its exception is returned in place of its timing.
     """
     host: list[list[float]] = [[] for _ in runners]
     compute: list[list[float]] = [[] for _ in runners]
     errors: dict[int, Exception] = {}
-    on_gpu = any(runner.compute for runner in runners)
+    on_gpu = any(runner.time_compute for runner in runners)
     warm_up = GPU_WARM_UP_RUNS if on_gpu else CPU_WARM_UP_RUNS
     for _ in reporter.track(range(warm_up + runs), "Rounds"):
         for index, runner in enumerate(runners):
             if index in errors:
                 continue
             try:
-                if runner.compute:
-                    compute[index].append(runner.compute())
+                if runner.time_compute:
+                    compute[index].append(runner.time_compute())
                 elif not on_gpu:
                     time.sleep(SPIN_SECONDS)
                 host[index].append(seconds(runner.timed))
@@ -76,13 +78,16 @@ def take_turns(runners: Sequence[Runner], runs: int, reporter: Reporter = SILENT
         return Latency(1000 * median, 1000 * p99)
 
     return [
-        errors.get(index) or Timing(latency(host[index]), latency(compute[index]) if runner.compute else None)
+        errors.get(index) or Timing(latency(host[index]), latency(compute[index]) if runner.time_compute else None)
         for index, runner in enumerate(runners)
     ]
 
 
 def measure_in_new_process(contender: Contender, clips: np.ndarray) -> dict[str, float]:
-    """Return a row's `open_seconds` and `peak_memory_mb`: all the process's RAM, or on a GPU the memory used there."""
+    """Open and run the contender in a new process, and return its `open_seconds` and `peak_memory_mb`.
+
+    On a CPU the memory is the RAM of that whole process. On a GPU it is the GPU memory that was taken.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_open_and_run, contender, clips).result()
 
@@ -113,15 +118,15 @@ def _open_and_run(contender: Contender, clips: np.ndarray) -> dict[str, float]:
 
 
 def peak_tmacs(device: str) -> float | None:
-    """The GPU's FP16 rate on a large matrix product, in 10^12 multiply-accumulates a second.
+    """Measure the GPU's FP16 rate on a large matrix product, in 10^12 multiply-accumulates a second.
 
-    It is None on a CPU, and where PyTorch cannot use the GPU. PyTorch's rows in the benchmark then say why.
+    Return None on a CPU, or if PyTorch cannot use the GPU. In that case PyTorch's rows in the benchmark say why.
     """
     import torch  # A process that measures another library's memory imports this module, and must not load PyTorch.
 
     if device == "cpu" or not torch.cuda.is_available():
         return None
-    side, count, attempts = 8192, 10, 4
+    size, count, attempts = 8192, 10, 4
 
     def multiply() -> None:
         for _ in range(count):
@@ -129,14 +134,14 @@ def peak_tmacs(device: str) -> float | None:
         torch.cuda.synchronize(device)
 
     try:
-        matrix = torch.randn(side, side, dtype=torch.half, device=device)
-        return count * side**3 / min(seconds(multiply) for _ in range(attempts)) / 1e12
+        matrix = torch.randn(size, size, dtype=torch.half, device=device)
+        return count * size**3 / min(seconds(multiply) for _ in range(attempts)) / 1e12
     except RuntimeError:
         return None
 
 
 def describe_machine(device: str = "cpu") -> dict[str, Any]:
-    """Return the `hardware` and `versions` of a benchmark's record."""
+    """Return the `hardware` and `versions` entries of a benchmark's JSON result."""
     cpuinfo = ""
     with suppress(OSError):
         cpuinfo = Path("/proc/cpuinfo").read_text()

@@ -1,4 +1,8 @@
-"""`mam-bench`: time engines beside PyTorch and the stock exports, all in one run."""
+"""`mam-bench`: time our engines and the baselines in one run.
+
+The baselines are PyTorch, and the files that standard tools export. Each engine or baseline is a contender, and gets
+one row in the result.
+"""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -25,11 +29,12 @@ from .measure import Timing, describe_machine, measure_in_new_process, peak_tmac
 from .reference import deployed_gmacs, parameters, reference_gmacs
 from .verify import Verifier, synthetic_clips
 
-FORMAT = 1
+FORMAT = 1  # This is the version of the JSON result.
 LARGEST_BATCH = 256
 CPU_RUNS = 10
 GPU_RUNS = 200
 SHIPPED_WEIGHTS = {"dinov2-small": pretrained.LITE, "resnet50": pretrained.STARTER}  # The keys are backbones.
+# These figures are quoted from the MMN-VSOD paper.
 PUBLISHED = {
     "hardware": "i9-10900X and RTX 2080 Ti",
     "backbone": "resnet101",
@@ -59,19 +64,19 @@ def benchmark(
 
     Args:
         engines: Engine files that were exported from one checkpoint at one size.
-        ckpt: That checkpoint. By default it is the one that model.json names, or else the shipped weights.
+        ckpt: That checkpoint. By default it is the file that model.json names, or else the shipped weights.
         batches: The batch sizes to measure FPS at. Latency and memory are always measured for one clip.
         runs: How many times to time each contender. The default is 10 on a CPU and 200 on a GPU.
         device: "cpu", "cuda" or "cuda:N". By default it is the device that `Engine` chooses for the first file.
         compiled: Whether to include torch.compile on a GPU. It tunes its kernels for minutes.
         memory: Whether to measure the time to open and the peak memory, in a new process for each row.
         say: A function that is called with a sentence at the start of each step.
-        backbone_file: The encoder of the shipped weights, in place of the download.
+        backbone_file: A local copy of the shipped weights' encoder, which avoids its download.
         library: "onnxruntime" or "openvino", to choose what runs the engines' ONNX files.
         bars: Whether to show progress bars on standard error.
 
     Returns:
-        The content of `mam-bench --json`. An engine that is outside its tolerance has `parity` false in its row.
+        The content of `mam-bench --json`. If an engine's maps differ too much from PyTorch's, its `parity` is false.
     """
     specs, ours = [], []
     for path in engines:
@@ -91,24 +96,26 @@ def benchmark(
     compiled = compiled and device != "cpu"
     if compiled:
         programs = [contender for contender in ours if contender.path.suffix == ".pt2"]
-        ours += [replace(program, name=f"{program.name} (Inductor)", kind="inductor") for program in programs]
+        ours += [replace(program, name=f"{program.name} (Inductor)", kind="compiled-engine") for program in programs]
 
     network = _load_network(engines[0], specs[0], ckpt, backbone_file)
     paper = stock_network(network)
-    networks = {paper.name: paper, network.name: network}  # These are one entry unless the engines are lite.
+    networks = {paper.name: paper, network.name: network}  # This has two entries only if the engines are lite.
     table = _Table(networks, size, Reporter(say, bars))
     with tempfile.TemporaryDirectory() as folder:
-        saved = {name: Path(folder, f"{name}.pth") for name in networks}
+        checkpoint_paths = {name: Path(folder, f"{name}.pth") for name in networks}
         for name in networks:
-            checkpoint.save(networks[name], saved[name])
+            checkpoint.save(networks[name], checkpoint_paths[name])
         for batch in sorted({1, *batches}):
             say(f"Preparing the baselines for a batch of {batch}.")
             clips = synthetic_clips(size, batch)
             contenders = list(ours)
             for name in networks:
-                contenders += baselines(StockExport(networks[name], saved[name], clips), precisions, device, compiled)
+                stock = StockExport(networks[name], checkpoint_paths[name], clips)
+                contenders += baselines(stock, precisions, device, compiled)
             if compiled:
-                torch.compiler.reset()  # After too many shapes, torch.compile would silently run eagerly.
+                # Clear torch.compile's cache. After too many input shapes, it would silently stop compiling.
+                torch.compiler.reset()
             say(f"Timing {runs} runs each.")
             table.time(contenders, clips, runs)
             if batch == 1 and memory:
@@ -131,7 +138,7 @@ def benchmark(
 
 
 class _Table:
-    """The results so far. A baseline that fails is listed in `not_run`, and the other contenders go on."""
+    """The results so far. A baseline that fails is listed in `not_run`, and the other contenders still run."""
 
     def __init__(self, networks: Mapping[str, Network], size: int, reporter: Reporter) -> None:
         self.rows: dict[str, dict[str, Any]] = {}
@@ -141,7 +148,10 @@ class _Table:
         self._reference_specs = {name: Spec(size, network=name, backbone=networks[name].backbone) for name in networks}
 
     def time(self, contenders: list[Contender], clips: np.ndarray, runs: int) -> None:
-        """Call this with a single clip first, which creates the rows. A larger batch only adds its FPS to them."""
+        """Time the contenders on a batch of clips.
+
+        Call this with a single clip first, which creates the rows. A larger batch only adds its FPS to those rows.
+        """
         batch = len(clips)
         if batch > 1:
             contenders = self._with_rows(contenders)
@@ -162,6 +172,7 @@ class _Table:
                 self.rows[contender.name]["fps"][str(batch)] = 1000 * batch * CLIP_FRAMES / timing.host.median_ms
 
     def measure_opening(self, contenders: list[Contender], clips: np.ndarray) -> None:
+        """Add each contender's time to open and its peak memory to its row."""
         for contender in self._reporter.track(self._with_rows(contenders), "Processes"):
             try:
                 self.rows[contender.name] |= measure_in_new_process(contender, clips)
@@ -192,7 +203,8 @@ class _Table:
         }
 
     def _record_failure(self, contender: Contender, batch: int, error: Exception) -> None:
-        if contender.ours and contender.kind == "engine":  # The user named it, so the run is pointless without it.
+        # The user asked for this engine, so the benchmark is pointless without it.
+        if contender.ours and contender.kind == "engine":
             raise error
         self.not_run.append({"name": contender.name, "batch": batch, "cause": cause_of(error)})
 
@@ -200,9 +212,9 @@ class _Table:
 def _load_network(engine: Path, spec: Spec, ckpt: Path | None, backbone_file: Path | None) -> Network:
     """Load `ckpt`, or else the checkpoint that the export's model.json names, or else the shipped weights."""
     if ckpt is None:
-        named = find_checkpoint(engine, spec)
-        ckpt = named or SHIPPED_WEIGHTS.get(spec.backbone)
-        if ckpt is None or (named and not named.is_file()):
+        named_ckpt = find_checkpoint(engine, spec)
+        ckpt = named_ckpt or SHIPPED_WEIGHTS.get(spec.backbone)
+        if ckpt is None or (named_ckpt and not named_ckpt.is_file()):
             raise InputError(f"The checkpoint that {engine} was made from cannot be found. Give it as --ckpt.")
     network = pretrained.load_network(ckpt, backbone_file)
     if not checkpoint.digest(checkpoint.state_of(network)).startswith(spec.weights):

@@ -1,4 +1,4 @@
-"""`mam-bench`'s results as a table."""
+"""Prints `mam-bench`'s results as a table."""
 
 import textwrap
 from typing import Any
@@ -8,23 +8,27 @@ from runtime.command import print_table
 from runtime.spec import PRECISION_BITS
 
 Row = dict[str, Any]
-CAUSE_WIDTH = 50  # The number of characters after which a baseline's cause of failure is wrapped.
+CAUSE_WIDTH = 50  # The reason why a baseline did not run is wrapped after this many characters.
 
 
 def speed_up(row: Row, rows: list[Row], network: str = "paper") -> float | None:
-    """The row's speed over that of the fastest baseline of `network` that has the same precision or a higher one."""
+    """Return how many times faster the row is than the fastest comparable baseline, or None if there is none.
+
+    A comparable baseline runs `network`, in the row's precision or a higher one.
+    """
     times = [
         other["host_to_host"]["median_ms"]
         for other in rows
         if not other["ours"]
-        and other.get("network", "paper") == network  # In earlier records, every baseline is the paper's network.
+        # Older JSON results name no network, as all their baselines were the paper's.
+        and other.get("network", "paper") == network
         and PRECISION_BITS[other["precision"]] >= PRECISION_BITS[row["precision"]]
     ]
     return min(times) / row["host_to_host"]["median_ms"] if times else None
 
 
 def print_speed(result: dict[str, Any]) -> None:
-    """Print the paper's Tables II and III for this machine.
+    """Print each contender's size, cost and speed, as Tables II and III of the MMN-VSOD paper do.
 
     Args:
         result: What `benchmarks.speed.benchmark` returns, or the content of a `mam-bench --json` file.
@@ -54,10 +58,10 @@ def print_speed(result: dict[str, Any]) -> None:
 
 
 def _cells(row: Row, result: dict[str, Any]) -> dict[str, str]:
-    """The text of one row, by column heading."""
+    """Return the text of one row's cells, by column heading."""
 
-    def number(value: float | None, digits: int) -> str:
-        return "" if value is None else f"{value:.{digits}f}"
+    def number(value: float | None, decimals: int) -> str:
+        return "" if value is None else f"{value:.{decimals}f}"
 
     def latency(figures: dict[str, float] | None) -> str:
         return f"{figures['median_ms']:.4g} / {figures['p99_ms']:.4g}" if figures else ""
@@ -91,12 +95,12 @@ def _print_notes(result: dict[str, Any]) -> None:
     rows, paper, network = result["rows"], result["published"], result["network"]
     print("Speed-up is over the fastest baseline that ran at the same precision or a higher one.")
     if any(row.get("allows_tf32") and row["precision"] == "fp32" for row in rows):
-        print("TF32 is TensorRT's default, so it counts as FP32 here. It keeps fewer digits than our FP32 engines do.")
+        print("TF32 is TensorRT's default, so it counts as FP32 here. It is less precise than our FP32 engines.")
     if result["stock"]["seeded"]:
         print(
             f"Over {network}, the baselines are those marked ({network}): the same network without our rewrites.\n"
             f"Over paper, they are another network: the paper's {result['stock']['backbone']}, with seeded weights. "
-            f"Its published S-measure on DAVIS is {paper['s_measure']}. mam-eval gives that of these engines."
+            f"Its published S-measure on DAVIS is {paper['s_measure']}. mam-eval scores these engines."
         )
     print("Error is against the row's own network in PyTorch FP32, on a synthetic clip.")
     print(

@@ -1,4 +1,4 @@
-"""Comparing each benchmarked contender's maps with those of its reference network in PyTorch."""
+"""Comparing the maps of each engine or baseline in a benchmark with the maps of its network in PyTorch FP32."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -19,12 +19,12 @@ from .contenders import Contender, Runner
 
 
 def synthetic_clips(size: int, batch: int) -> np.ndarray:
-    """A batch of synthetic clips. They all differ, so that a mix-up between clips shows."""
+    """Return a batch of synthetic clips. They all differ, so that a mix-up between clips is detected."""
     return np.stack([parity.synthetic_clip(size, seed) for seed in range(batch)])
 
 
 class Verifier:
-    """`networks` has the reference network for each name that a contender's `network` can be."""
+    """Measures contenders' errors. `networks` maps each value of `Contender.network` to the network in PyTorch."""
 
     def __init__(self, networks: Mapping[str, Network], size: int) -> None:
         self._networks = networks
@@ -32,16 +32,17 @@ class Verifier:
         self._expected = cache(self._run_reference)
 
     def verify(self, contender: Contender, runner: Runner) -> dict[str, Any]:
-        """Return a row's `error`, and its `parity`: whether our engine is within its tolerance. A baseline has none.
+        """Return the `error` and `parity` entries of the contender's row.
 
-        The runner must have been opened on the first synthetic clip.
+        `parity` says whether one of our engines is within its tolerance, and is None for a baseline. The runner must
+        have been opened on the first synthetic clip.
         """
         engine = runner.engine
         if not contender.ours or engine is None:
             error = parity.compare({"saliency": runner.maps()}, self._expected(contender.network, 1))
             return {"error": asdict(error), "parity": None}
         spec, errors = engine.spec, {}
-        # One clip and a full batch each have their own kernels and their own CUDA graph.
+        # Check both one clip and a full batch, because they use different GPU kernels and CUDA graphs.
         for batch in sorted({1, spec.max_batch}):
             expected = self._expected(contender.network, batch, spec.stream, spec.motion)
             maps = parity.maps_of(engine, synthetic_clips(self._size, batch))
@@ -60,8 +61,9 @@ class Verifier:
         return {output: np.concatenate([maps[output] for maps in results]) for output in results[0]}
 
     def _run_in_polygraphy(self, contender: Contender, engine: Engine, batch: int, expected: parity.Maps) -> str:
-        """Run a failed plan in NVIDIA's own tool, and say whether the plan or our runtime is at fault."""
-        spec = replace(engine.spec, built_by=engine.backend.library)  # Another tool's plan does not name its builder.
+        """Run a failed plan in NVIDIA's Polygraphy, and say whether the plan or our runtime is at fault."""
+        # The metadata of a plan that another tool built does not name the TensorRT version, so fill that in.
+        spec = replace(engine.spec, built_by=engine.backend.library)
 
         def on_cpu() -> Engine:
             return torch_engine(deploy(self._networks[contender.network], spec.size, spec.motion, spec.stream), spec)

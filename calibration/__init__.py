@@ -1,3 +1,3 @@
-"""INT8 calibration and quantisation, and the accuracy gate that INT8 and shared-feature engines must pass."""
+"""INT8 calibration and quantisation, and the accuracy gate that --int8 and --share-deep engines must pass."""
 
-import runtime  # noqa: F401  # It must be imported before ONNX Runtime, because it turns that library's telemetry off.
+import runtime  # noqa: F401  # Importing it first turns ONNX Runtime's telemetry off before that library is loaded.

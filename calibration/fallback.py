@@ -1,4 +1,7 @@
-"""Mixed precision: keep the most sensitive layers in floating point until an INT8 graph passes the accuracy gate."""
+"""The fallback search: leave the most sensitive layers in floating point until an INT8 graph is accurate enough.
+
+The accuracy gate decides what is accurate enough, by comparing the graph's maps with those of the FP32 network.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -11,30 +14,33 @@ from runtime import Engine
 from .gate import Gate, Verdict, disagreement
 from .reporter import Reporter
 
-SENSITIVITY_CLIPS = 3
+SENSITIVITY_CLIPS = 3  # Each group's sensitivity is measured on this many clips.
 MAX_FLOAT_FRACTION = 0.75  # With more of its layers in floating point, an engine could hardly be called INT8.
-GROUP_COUNTS_TO_TRY = (1, 2, 3, 5, 8)  # After these, the largest allowed number of groups is tried.
+# The search leaves this many of the most sensitive groups in floating point, and finally as many as are allowed.
+GROUP_COUNTS_TO_TRY = (1, 2, 3, 5, 8)
 
 Groups = Sequence[list[str]]  # Each group lists layers that are switched to floating point together.
-EngineKeeping = Callable[[Collection[str]], Engine]  # It builds an INT8 engine with the given layers in floating point.
+BuildEngine = Callable[[Collection[str]], Engine]  # It builds an INT8 engine with the given layers in floating point.
 
 
 @dataclass(frozen=True)
 class Attempt:
-    kept: list[str]  # The layers that stay in floating point.
+    """One choice of layers to leave in floating point, with the gate's verdict on the resulting engine."""
+
+    kept: list[str]  # These layers are kept in floating point.
     verdict: Verdict
 
 
 class Sensitivity:
     """Ranks groups of layers by the error that quantising only that group causes, on a few calibration clips.
 
-    This is slow, so it is measured only on demand, and the result serves all the graphs of an export.
+    Ranking is slow, so it is done only when first needed, and then reused for all the graphs of an export.
     """
 
-    def __init__(self, groups: Groups, engine_keeping: EngineKeeping, floating: Engine, clips: np.ndarray) -> None:
+    def __init__(self, groups: Groups, build_engine: BuildEngine, fp32: Engine, clips: np.ndarray) -> None:
         self._groups = groups
-        self._engine_keeping = engine_keeping
-        self._floating = floating
+        self._build_engine = build_engine
+        self._fp32 = fp32
         self._clips = clips[:SENSITIVITY_CLIPS]
         self._rankings: dict[bool, Groups] = {}
 
@@ -46,10 +52,10 @@ class Sensitivity:
 
         if for_motion not in self._rankings:
             layers = {name for group in self._groups for name in group}
-            reference = run(self._floating)
+            reference = run(self._fp32)
             errors = []
             for group in reporter.track(self._groups, "Groups of layers"):
-                with self._engine_keeping(layers - set(group)) as engine:
+                with self._build_engine(layers - set(group)) as engine:
                     errors.append(disagreement(run(engine), reference).mean())
             order = np.argsort(np.negative(errors), kind="stable")
             self._rankings[for_motion] = [self._groups[index] for index in order]
@@ -57,22 +63,22 @@ class Sensitivity:
 
 
 def search_fallback(
-    layers: Collection[str], engine_keeping: EngineKeeping, gate: Gate, sensitivity: Sensitivity, reporter: Reporter
+    layers: Collection[str], build_engine: BuildEngine, gate: Gate, sensitivity: Sensitivity, reporter: Reporter
 ) -> Attempt:
-    """Keep more and more of the quantisable `layers` in floating point.
+    """Leave more and more of the quantisable `layers` in floating point, starting with the most sensitive.
 
-    Return the first attempt that passes the gate, or the closest one if none does.
+    Return the first attempt that passes the gate. If none passes, return the attempt that came closest.
     """
 
-    def attempt(kept: list[str]) -> Attempt:
-        with engine_keeping(kept) as engine:
-            return Attempt(kept, gate.judge(engine))
+    def attempt(float_layers: list[str]) -> Attempt:
+        with build_engine(float_layers) as engine:
+            return Attempt(float_layers, gate.judge(engine))
 
-    first = attempt([])
-    if first.verdict.passed:
-        return first
-    reporter.say(f"INT8 misses the gate ({first.verdict}). Finding the sensitive layers.")
-    only_motion_failed = replace(first.verdict, motion_disagreement=None).passed
+    all_int8 = attempt([])
+    if all_int8.verdict.passed:
+        return all_int8
+    reporter.say(f"INT8 fails the accuracy gate ({all_int8.verdict}). Finding the sensitive layers.")
+    only_motion_failed = replace(all_int8.verdict, motion_disagreement=None).passed
     ranking = sensitivity.worst_first(only_motion_failed, reporter)
     groups = [[name for name in group if name in layers] for group in ranking]
     groups = [group for group in groups if group]
@@ -80,7 +86,7 @@ def search_fallback(
     counts = [count for count in GROUP_COUNTS_TO_TRY if count < max_groups]
     if max_groups:
         counts.append(max_groups)
-    attempts = [first]
+    attempts = [all_int8]
     for count in counts:
         result = attempt([name for group in groups[:count] for name in group])
         reporter.say(f"With {len(result.kept)} of {len(layers)} layers in floating point: {result.verdict}.")

@@ -1,4 +1,4 @@
-"""Choosing varied clips from the user's footage, and splitting them between calibration and the accuracy gate."""
+"""Choosing varied clips from the user's footage: some to calibrate INT8, and others to check its accuracy."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ from runtime.scenes import contrast, is_cut, thumbnail
 CANDIDATES = 160  # This many clips are sampled, and the most varied of them are used.
 CALIBRATION_CLIPS = 24
 GATE_CLIPS = 32
-MIN_SOURCES_TO_SPLIT = 4
+MIN_SOURCES_TO_SPLIT = 4  # With at least this many videos, no video is used both to calibrate and to check.
 
 # These thresholds are in grey levels, measured on thumbnails.
 BLANK_CONTRAST = 2.0  # A frame with no more contrast than this is blank.
@@ -27,6 +27,8 @@ _DECODING_THREADS = 4
 
 @dataclass(frozen=True)
 class Footage:
+    """The clips that calibrate INT8, and the clips on which the accuracy gate compares an engine with FP32."""
+
     calibration: list[Sample]
     gate: list[Sample]
 
@@ -37,7 +39,7 @@ def choose(paths: Sequence[Path], size: int, calibrate: bool, moving: bool) -> F
     Args:
         paths: Videos, folders of frames, trees of either, or labelled data sets.
         size: The width and height that frames are resized to.
-        calibrate: Whether calibration clips are needed. If not, that list is empty.
+        calibrate: Whether calibration clips are needed. If not, `Footage.calibration` is empty.
         moving: Whether to use only clips that have motion and no scene cut.
     """
     sources = find_sources(paths, most=CANDIDATES)
@@ -73,7 +75,7 @@ def _has_motion_and_no_cut(clip: np.ndarray) -> bool:
 
 
 def _most_varied_first(samples: list[Sample]) -> list[Sample]:
-    """Order the clips by farthest-point sampling: each is the least like those before it. Duplicates are dropped."""
+    """Order the clips by farthest-point sampling, and drop duplicates. Each is the least like all earlier clips."""
     thumbnails = np.stack([thumbnail(sample.pixels[1]).ravel() for sample in samples])
     distance_to_chosen = np.full(len(samples), np.inf)
     chosen = []
@@ -85,7 +87,10 @@ def _most_varied_first(samples: list[Sample]) -> list[Sample]:
 
 
 def _split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Split the clips in two. Clips of one video look alike, so each video goes to one side if there are enough."""
+    """Split the clips into two sets.
+
+    The clips of one video look alike, so if there are enough videos, all the clips of a video go into the same set.
+    """
     sources = list(dict.fromkeys(sample.source for sample in samples))
     if len(sources) < MIN_SOURCES_TO_SPLIT:
         return samples[::2], samples[1::2]

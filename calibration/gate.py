@@ -1,4 +1,11 @@
-"""The accuracy gate, which compares a candidate engine with the FP32 network on clips that calibration did not see."""
+"""The accuracy gate, which compares a candidate engine with the FP32 network on clips that calibration did not see.
+
+It uses two measures. The S-measure (structure measure) scores a map against a label. The disagreement needs no label:
+it is the mean difference between the candidate's map and the FP32 map, relative to the object's area.
+
+The tolerance, which the user can set, bounds the drop in S-measure if the clips have labels, and otherwise the
+disagreement. The other measures have fixed limits.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,26 +21,29 @@ from runtime import AccuracyError, Engine
 
 from .reporter import SILENT, Reporter
 
-MAX_S_MEASURE_DROP = 0.005  # The default tolerance for labelled footage.
-DISAGREEMENT_LIMIT = 0.05  # The default tolerance for unlabelled footage.
-# The S-measure normalises each map and sees only labelled frames, so on its own it would pass a faint map. Labelled
+MAX_S_MEASURE_DROP = 0.005  # This is the default tolerance for labelled footage.
+DISAGREEMENT_LIMIT = 0.05  # This is the default tolerance for unlabelled footage.
+# The S-measure normalises each map and sees only labelled frames, so by itself it would pass a faint map. Labelled
 # footage therefore has a limit on disagreement too.
 LABELLED_DISAGREEMENT_LIMIT = 0.2
-# A motion map is a thin outline, so the same rounding error gives it six to eight times the disagreement of a saliency
-# map. On DAVIS, good INT8 graphs of both networks gave 0.12 to 0.22, and a map at half strength gave 0.5 or more.
+# This limits the motion maps' disagreement. A motion map is a thin outline, so the same rounding error causes six to
+# eight times the disagreement of a saliency map. On DAVIS, good INT8 graphs of both networks scored 0.12 to 0.22, and a
+# map at half strength scored 0.5 or more.
 MOTION_LIMIT = 0.4
 
-_MIN_OBJECT_AREA = 0.01  # As a fraction of the frame.
+_MIN_OBJECT_AREA = 0.01  # A smaller object counts as covering this fraction of the frame.
 _SCORING_THREADS = 4
 _WORST_CLIPS_SHOWN = 4
-_HEADER_HEIGHT = 24  # In pixels.
+_HEADER_HEIGHT = 24  # The row of titles above the worst frames is this many pixels high.
 
 
 def disagreement(maps: np.ndarray, reference: np.ndarray) -> np.ndarray:
     """Return each frame's mean absolute difference, divided by the area of the reference's object and capped at 1.
 
-    A plain difference would shrink with the object, whereas the S-measure does not. The area is the reference's mean
-    deviation from its median. It has a lower bound, so that empty frames do not dominate the result.
+    A plain difference would shrink with the object, and so would miss the loss of a small object. The area is measured
+    as the reference's mean absolute deviation from its median. In a map of zeros and ones, the median is the value of
+    the background, so that deviation is the fraction of the frame that the object covers. The area has a lower bound,
+    so that empty frames do not dominate the result.
     """
     axes = (-2, -1)
     area = np.abs(reference - np.median(reference, axes, keepdims=True)).mean(axes)
@@ -50,6 +60,7 @@ class Metric:
 
     @property
     def excess(self) -> float:
+        """How far the value is above its limit. It is zero or negative if the value passes."""
         return self.value - self.limit
 
     def __str__(self) -> str:
@@ -58,26 +69,26 @@ class Metric:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The gate's result for one candidate. The measurements are infinite if the candidate gave NaN or infinity."""
+    """The gate's result for one candidate. The measurements are infinite if its maps held NaN or infinity."""
 
-    s_loss: float | None  # The drop in S-measure from FP32, or None without labels.
+    s_measure_drop: float | None  # This is FP32's S-measure minus the candidate's, or None without labels.
     disagreement: float
-    motion_disagreement: float | None  # None without a motion head.
-    mean_difference: float
-    limit: float  # The tolerance. It applies to `s_loss` if there are labels, and otherwise to `disagreement`.
-    maps: np.ndarray  # The candidate's saliency maps.
+    motion_disagreement: float | None  # This is None without a motion head.
+    mean_difference: float  # The saliency maps' plain mean absolute difference is reported, but has no limit.
+    tolerance: float  # It bounds `s_measure_drop` if there are labels, and otherwise `disagreement`.
+    maps: np.ndarray  # These are the candidate's saliency maps.
 
     @property
     def metrics(self) -> list[Metric]:
         """The metrics that must all pass. A tolerance above one of the fixed limits raises that limit too."""
         metrics = []
-        disagreement_limit = self.limit
-        if self.s_loss is not None:
-            metrics.append(Metric("S-measure lost against FP32", self.s_loss, self.limit))
-            disagreement_limit = max(LABELLED_DISAGREEMENT_LIMIT, self.limit)
+        disagreement_limit = self.tolerance
+        if self.s_measure_drop is not None:
+            metrics.append(Metric("S-measure lost against FP32", self.s_measure_drop, self.tolerance))
+            disagreement_limit = max(LABELLED_DISAGREEMENT_LIMIT, self.tolerance)
         metrics.append(Metric("disagreement with FP32", self.disagreement, disagreement_limit))
         if self.motion_disagreement is not None:
-            motion_limit = max(MOTION_LIMIT, self.limit)
+            motion_limit = max(MOTION_LIMIT, self.tolerance)
             metrics.append(Metric("the motion map's disagreement", self.motion_disagreement, motion_limit))
         return metrics
 
@@ -94,14 +105,22 @@ class Verdict:
         return f"{'; '.join(map(str, self.metrics))}, on {len(self.maps)} clips"
 
     def to_json(self) -> dict[str, float | None]:
-        """Infinite values are left out, because JSON cannot represent them."""
-        names = ("s_loss", "disagreement", "motion_disagreement", "mean_difference", "limit")
-        values = {name: getattr(self, name) for name in names}
+        """Return the measurements for model.json. Infinite values are left out, because JSON cannot represent them."""
+        values = {
+            "s_loss": self.s_measure_drop,
+            "disagreement": self.disagreement,
+            "motion_disagreement": self.motion_disagreement,
+            "mean_difference": self.mean_difference,
+            "limit": self.tolerance,
+        }
         return {name: value for name, value in values.items() if value != np.inf} | {"clips": len(self.maps)}
 
 
 class Gate:
-    """Runs the `fp32` engine on the samples once, and then compares any number of candidates with its maps."""
+    """Runs the `fp32` engine on the samples once, and then compares any number of candidates with those maps.
+
+    A `tolerance` of None selects the default for labelled or for unlabelled samples.
+    """
 
     def __init__(
         self, samples: Sequence[Sample], fp32: Engine, tolerance: float | None, reporter: Reporter = SILENT
@@ -113,24 +132,24 @@ class Gate:
         self._labels = [sample.labels for sample in samples] if all(any(s.labels) for s in samples) else []
         self._reference_score = self._mean_s_measure(self.reference) if self._labels else 0.0
         default_tolerance = MAX_S_MEASURE_DROP if self._labels else DISAGREEMENT_LIMIT
-        self.limit = default_tolerance if tolerance is None else tolerance
+        self.tolerance = default_tolerance if tolerance is None else tolerance
 
     def judge(self, candidate: Engine) -> Verdict:
         """Run the candidate on the clips, and compare its maps with the reference."""
         try:
             maps, motion = self._run(candidate)
         except AccuracyError:
-            s_loss = np.inf if self._labels else None
-            return Verdict(s_loss, np.inf, None, np.inf, self.limit, np.zeros_like(self.reference))
+            s_measure_drop = np.inf if self._labels else None
+            return Verdict(s_measure_drop, np.inf, None, np.inf, self.tolerance, np.zeros_like(self.reference))
         motion_disagreement = None
         if motion is not None and self._motion is not None:
             motion_disagreement = float(disagreement(motion, self._motion).mean())
         return Verdict(
-            s_loss=self._reference_score - self._mean_s_measure(maps) if self._labels else None,
+            s_measure_drop=self._reference_score - self._mean_s_measure(maps) if self._labels else None,
             disagreement=float(disagreement(maps, self.reference).mean()),
             motion_disagreement=motion_disagreement,
             mean_difference=float(np.abs(maps - self.reference).mean()),
-            limit=self.limit,
+            tolerance=self.tolerance,
             maps=maps,
         )
 
@@ -157,7 +176,7 @@ class Gate:
 
 
 def worst_frames(gate: Gate, verdict: Verdict) -> bytes:
-    """Return a PNG with a row for each of the worst clips: its worst frame, both maps, and their difference."""
+    """Return a PNG with a row for each of the worst clips: its worst frame, both maps of it, and their difference."""
     errors = disagreement(verdict.maps, gate.reference)
     rows = []
     for clip in np.argsort(-errors.max(1))[:_WORST_CLIPS_SHOWN]:

@@ -20,6 +20,7 @@ def values_of(value: ir.Value | None) -> np.ndarray:
 
 
 def add_constant(graph: ir.Graph, name: str, values: np.ndarray) -> ir.Value:
+    """Add an initializer to the graph, and return it."""
     tensor = ir.tensor(values, name=name)
     constant = ir.val(name, tensor.dtype, values.shape, const_value=tensor)
     graph.register_initializer(constant)
@@ -29,7 +30,7 @@ def add_constant(graph: ir.Graph, name: str, values: np.ndarray) -> ir.Value:
 def add_node(
     graph: ir.Graph, operator: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType, **attributes: Any
 ) -> ir.Value:
-    """Insert a node directly after the producer of its first input. Return its output, which has that input's shape."""
+    """Insert a node directly after the producer of its first input. Return its output, shaped like that input."""
     result = ir.val(name, dtype, inputs[0].shape)
     node = ir.node(operator, inputs, attributes, outputs=[result], name=NOT_A_LAYER + name)
     if producer := inputs[0].producer():
@@ -46,7 +47,10 @@ def redirect(uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
 
 
 def drop_unused_constants(graph: ir.Graph) -> None:
-    """Remove only unused initializers. onnx-ir's RemoveUnusedNodesPass would also edit BatchNormalization nodes."""
+    """Remove unused initializers.
+
+    onnx-ir's RemoveUnusedNodesPass is avoided, because it would also edit BatchNormalization nodes.
+    """
     for name in [name for name, constant in graph.initializers.items() if not constant.uses()]:
         del graph.initializers[name]
 

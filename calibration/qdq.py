@@ -19,6 +19,7 @@ _INT7_MAX = 63
 _INT8_MAX = 127
 _UINT8_MAX = 255
 _SYMMETRIC_ZERO_POINT = np.array(0, np.int8)
+_INTEGERS = "steps"  # In an exported graph, the name of each tensor of quantised integers ends in this word.
 
 _FP16_MANTISSA_BITS = 10
 _FP16_MIN_NORMAL = 2.0**-14
@@ -27,7 +28,7 @@ _MIN_SCALE = 2.0**-20  # The TensorRT graph stores scales in FP16, where they mu
 
 
 class QdqPlacement:
-    """The layers and tensors to quantise. They are identified by name, so the layout also fits copies of the graph."""
+    """Lists the layers and tensors to quantise. It lists them by name, so it applies to copies of the graph too."""
 
     def __init__(self, model: ir.Model, layer_roles: LayerRoles) -> None:
         self.model = model
@@ -46,14 +47,18 @@ class QdqPlacement:
         return _name(self._nodes[layer].inputs[0])
 
     def tensorrt_tensors(self, layers: Collection[str], in_fp32: Collection[str] = ()) -> set[str]:
-        """Follow NVIDIA's placement: quantise the inputs of `layers`, and the skip input of each residual add."""
+        """Return the tensors to quantise for TensorRT, as NVIDIA recommends placing them.
+
+        They are the inputs of `layers`, and the skip input of each residual Add that `in_fp32` does not name.
+        """
         skips = {skip for add, skip in self._residual_adds(layers) if add.name not in in_fp32}
         return skips | set(map(self.input_of, layers))
 
     def cpu_tensors(self, layers: Collection[str]) -> set[str]:
-        """ONNX Runtime also needs the outputs of convolutions and residual adds to be quantised.
+        """Return the tensors to quantise for a CPU: TensorRT's, and the outputs of convolutions and residual Adds.
 
-        The outputs of the last convolutions are left out, because they are logits, which need more precision.
+        ONNX Runtime computes a node in INT8 only if its output is quantised too. The outputs of the last convolutions
+        are left out, because they are logits, which need more precision.
         """
         nodes = [self._nodes[name] for name in layers]
         producers = [node for node in nodes if node.op_type == "Conv" and node in self._upstream_of_a_layer]
@@ -61,7 +66,7 @@ class QdqPlacement:
         return self.tensorrt_tensors(layers) | set(map(_output_after_relu, producers))
 
     def tensors(self) -> list[str]:
-        """Return every tensor that needs a range, in the order in which they are computed."""
+        """Return every tensor whose range must be calibrated, in the order in which they are computed."""
         needed = self.cpu_tensors(self.cpu_layers)
         return [_name(tensor) for tensor in float_tensors(self.model) if tensor.name in needed]
 
@@ -97,21 +102,24 @@ def _name(value: ir.Value | None) -> str:
 
 @dataclass(frozen=True)
 class Quantiser:
-    """Builds INT8 copies of the layout's graph. In both methods, `keep` names layers that stay in floating point."""
+    """Builds INT8 copies of the placement's graph. The layers named in `float_layers` stay in floating point."""
 
-    layout: QdqPlacement
-    ranges: Mapping[str, tuple[float, float]]  # The (low, high) of each of `layout.tensors()`.
-    means: Mapping[str, np.ndarray]  # The channel means of each of `layout.layer_inputs()`.
+    placement: QdqPlacement
+    ranges: Mapping[str, tuple[float, float]]  # It maps each of `placement.tensors()` to its calibrated (low, high).
+    means: Mapping[str, np.ndarray]  # It maps each of `placement.layer_inputs()` to the mean of each channel.
 
-    def for_cpu(self, keep: Collection[str] = ()) -> ir.Model:
-        """Use uint8 activations and 7-bit weights. With 8 bits, x86 CPUs without VNNI overflow their 16-bit sums."""
-        model = self.layout.model.clone()
+    def for_cpu(self, float_layers: Collection[str] = ()) -> ir.Model:
+        """Return a graph with uint8 activations and 7-bit weights.
+
+        With 8-bit weights, the 16-bit sums of an x86 CPU without VNNI instructions would overflow.
+        """
+        model = self.placement.model.clone()
         nodes = layers_of(model)
-        names = [name for name in self.layout.cpu_layers if name not in keep]
+        names = [name for name in self.placement.cpu_layers if name not in float_layers]
         for name in names:
-            layer = _Layer(model.graph, nodes[name], self.means[self.layout.input_of(name)])
-            layer.quantise_per_channel(np.maximum(layer.peaks / _INT7_MAX, _MIN_SCALE))
-        for tensor in _tensors_named(model, self.layout.cpu_tensors(names)):
+            layer = _Layer(model.graph, nodes[name], self.means[self.placement.input_of(name)])
+            layer.quantise_per_channel(np.maximum(layer.max_weights / _INT7_MAX, _MIN_SCALE))
+        for tensor in _tensors_named(model, self.placement.cpu_tensors(names)):
             low, high = self.ranges[_name(tensor)]
             scale = max((max(high, 0) - min(low, 0)) / _UINT8_MAX, _MIN_SCALE)
             zero_point = round(-min(low, 0) / scale)
@@ -120,18 +128,21 @@ class Quantiser:
         drop_unused_constants(model.graph)
         return model
 
-    def for_tensorrt(self, keep: Collection[str] = ()) -> ir.Model:
-        """Use symmetric int8. `keep` may also name residual adds. The caller converts the rest of the graph to FP16."""
-        model = self.layout.model.clone()
+    def for_tensorrt(self, float_layers: Collection[str] = ()) -> ir.Model:
+        """Return a graph with symmetric int8 activations and weights. The caller converts the rest of it to FP16.
+
+        `float_layers` may also name residual Adds, whose skip inputs are then not quantised.
+        """
+        model = self.placement.model.clone()
         nodes = layers_of(model)
-        names = [name for name in self.layout.tensorrt_layers if name not in keep]
-        for tensor in _tensors_named(model, self.layout.tensorrt_tensors(names, keep)):
+        names = [name for name in self.placement.tensorrt_layers if name not in float_layers]
+        for tensor in _tensors_named(model, self.placement.tensorrt_tensors(names, float_layers)):
             peak = np.abs(self.ranges[_name(tensor)]).max()
             scale = float(_round_up_to_fp16(peak / _INT8_MAX))
             _quantise_activation(model.graph, tensor, scale, _SYMMETRIC_ZERO_POINT)
         for name in names:
-            layer = _Layer(model.graph, nodes[name], self.means[self.layout.input_of(name)])
-            scales = _round_up_to_fp16(layer.peaks / _INT8_MAX)
+            layer = _Layer(model.graph, nodes[name], self.means[self.placement.input_of(name)])
+            scales = _round_up_to_fp16(layer.max_weights / _INT8_MAX)
             if layer.is_linear:
                 layer.quantise_per_channel(scales, with_zero_points=True)
             else:
@@ -145,19 +156,22 @@ def _tensors_named(model: ir.Model, names: Collection[str]) -> list[ir.Value]:
 
 
 def _quantise_activation(graph: ir.Graph, tensor: ir.Value, scale: float, zero_point: np.ndarray | None) -> None:
-    """Insert a Q/DQ pair after `tensor`. All its consumers read the result, so no floating-point copy has to stay."""
+    """Insert a Q/DQ pair after `tensor`, and make all its consumers read the pair's output.
+
+    The inference library then never has to store a floating-point copy of the tensor.
+    """
     uses = tensor.uses()
     constants = [add_constant(graph, f"{tensor.name}.scale", np.array(scale, np.float32))]
     dtype = ir.DataType.UINT8
     if zero_point is not None:
         constants.append(add_constant(graph, f"{tensor.name}.zero", zero_point))
         dtype = ir.DataType.from_numpy(zero_point.dtype)
-    quantised = add_node(graph, "QuantizeLinear", [tensor, *constants], f"{tensor.name}.steps", dtype)
+    quantised = add_node(graph, "QuantizeLinear", [tensor, *constants], f"{tensor.name}.{_INTEGERS}", dtype)
     redirect(uses, add_node(graph, "DequantizeLinear", [quantised, *constants], f"{tensor.name}.rounded", _FLOAT))
 
 
 class _Layer:
-    """A Conv or MatMul node whose weight is to be quantised. `peaks` is each output channel's largest |weight|."""
+    """A Conv or MatMul node to quantise. `max_weights` holds each output channel's largest absolute weight."""
 
     def __init__(self, graph: ir.Graph, node: ir.Node, input_means: np.ndarray) -> None:
         self._graph = graph
@@ -165,12 +179,13 @@ class _Layer:
         self._input_means = input_means
         self._weight = values_of(node.inputs[1])
         self.is_linear = node.op_type == "MatMul"
-        self.peaks = np.abs(self._by_output_channel(self._weight)).max((1, 2))
+        self.max_weights = np.abs(self._by_output_channel(self._weight)).max((1, 2))
 
     def quantise_per_channel(self, scales: np.ndarray, with_zero_points: bool = False) -> None:
+        """Quantise the weight with one scale for each output channel, and correct the bias for the rounding."""
         scales = scales.astype(np.float32)
         integers, bias_correction = self._quantise_weight(scales)
-        constants = {"steps": integers, "scale": scales}
+        constants = {_INTEGERS: integers, "scale": scales}
         if with_zero_points:
             constants["zero"] = np.zeros(len(scales), np.int8)
         self._replace_weight(constants, axis=1 if self.is_linear else 0)
@@ -185,14 +200,15 @@ class _Layer:
             self._node.replace_input_with(2, bias)
 
     def quantise_per_tensor_and_rescale(self, scales: np.ndarray) -> None:
-        """Give a convolution's weight a single scale, and apply the per-channel `scales` in a BatchNormalization.
+        """Quantise a convolution's weight with one scale, and apply the per-channel `scales` in a BatchNormalization.
 
-        The result equals per-channel quantisation, for which TensorRT-RTX would write the sums in FP32 and not FP16.
+        The result equals per-channel quantisation. With per-channel scales on the weight itself, TensorRT-RTX would
+        write the convolution's output to memory in FP32 instead of FP16, which doubles that memory traffic.
         """
         shared_scale = _round_up_to_fp16(np.median(scales))
         gains = _round_up_to_fp16(np.maximum(scales / shared_scale, _FP16_MIN_NORMAL))
         integers, bias_correction = self._quantise_weight(gains * shared_scale)
-        self._replace_weight({"steps": integers, "scale": shared_scale, "zero": _SYMMETRIC_ZERO_POINT})
+        self._replace_weight({_INTEGERS: integers, "scale": shared_scale, "zero": _SYMMETRIC_ZERO_POINT})
         parameters = {
             "gain": gains,
             "bias": self._conv_bias() + bias_correction,
@@ -213,7 +229,7 @@ class _Layer:
     def _quantise_weight(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the integer weight, and the bias correction that cancels each output channel's mean rounding error.
 
-        That mean error is most of the accuracy that quantising the weights would otherwise cost.
+        Uncorrected, that mean error causes most of the accuracy loss from quantising the weights.
         """
         scales = scales if self.is_linear else scales.reshape(-1, 1, 1, 1)
         integers = (self._weight / scales).round()
@@ -234,14 +250,14 @@ class _Layer:
         inputs = [self._add_constant(name, values) for name, values in constants.items()]
         weight = add_node(self._graph, "DequantizeLinear", inputs, f"{self._node.name}.int8", _FLOAT, **attributes)
         self._node.replace_input_with(1, weight)
-        # Move it directly before the layer, so that an unoptimised run never has all the FP32 weights in memory.
+        # Dequantise directly before the layer, so that an unoptimised run never has all the FP32 weights in memory.
         dequantise = weight.producer()
         assert dequantise is not None
         self._graph.insert_before(self._node, dequantise)
 
 
 def _round_up_to_fp16(scales: np.ndarray) -> np.ndarray:
-    """Round up to values that FP16 represents exactly, so that converting the graph to FP16 does not change them."""
+    """Round scales up to values that FP16 represents exactly, so that the conversion to FP16 cannot change them."""
     scales = np.maximum(scales, _MIN_SCALE)
     spacing = np.maximum(2.0 ** (np.floor(np.log2(scales)) - _FP16_MANTISSA_BITS), _FP16_MIN_SUBNORMAL)
     return (np.ceil(scales / spacing) * spacing).astype(np.float32)

@@ -18,12 +18,12 @@ from runtime.spec import Spec
 from .graphs import add_constant, add_node, float_tensors, to_bytes, values_of
 from .reporter import SILENT, Reporter
 
-FORMAT = 1  # The version of the cache files.
-PERCENTILE = 99.999
+FORMAT = 1  # This is the version of the cache files.
+PERCENTILE = 99.999  # The method "percentile" clips absolute values above this percentile.
 SAMPLE_STRIDE = 31  # Histograms count every 31st value. A prime stride reaches every row, column and channel.
 
-# A magnitude's histogram bin is the top 16 bits of its float32 encoding. That gives 128 bins for each power of two
-# across all of FP32, so no first pass is needed to find the range.
+# The histogram bin of an absolute value is the top 16 bits of its float32 encoding. That makes 128 bins for each power
+# of two across all of FP32, so no first pass is needed to find the histogram's range.
 _DROPPED_BITS = 16
 _BINS = 2**15
 _LAST_FINITE_BIN = 0x7F7F
@@ -31,7 +31,7 @@ _UPPER_EDGES = (np.arange(1, _BINS + 1, dtype=np.uint32).clip(max=_LAST_FINITE_B
 
 _END_OF_AXIS = 2**62  # ONNX's Slice clamps its end to the length of the axis.
 
-Readings = dict[str, dict[str, np.ndarray]]  # The values from one run, as {reduction: {tensor name: value}}.
+Readings = dict[str, dict[str, np.ndarray]]  # It holds one run's results as {reduction: {tensor name: value}}.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Statistics:
 
     low: dict[str, np.ndarray]
     high: dict[str, np.ndarray]
-    histogram: dict[str, np.ndarray]  # It counts absolute values.
+    histogram: dict[str, np.ndarray]  # The histograms count absolute values.
     channel_mean: dict[str, np.ndarray]
 
     def ranges(self, method: str) -> dict[str, tuple[float, float]]:
@@ -86,6 +86,7 @@ def measure(
 def _collect(
     model: ir.Model, spec: Spec, clips: Iterable[np.ndarray], tensors: Sequence[str], averaged: Sequence[str]
 ) -> Statistics:
+    """Run the graph on the clips, and accumulate the statistics that `measure` returns."""
     low = {name: np.zeros(()) for name in tensors}
     high = {name: np.zeros(()) for name in tensors}
     histogram = {name: np.zeros(_BINS, np.int64) for name in tensors}
@@ -141,7 +142,8 @@ def observe(
         runs.append(results)
         return results
 
-    # The clips go through an Engine because a stream graph needs several runs for a clip, with its state carried over.
+    # The clips go through an Engine, because a graph that takes one frame at a time needs several runs for a clip, with
+    # its state carried from run to run.
     with Engine(CpuRunner(spec, "", run)) as engine:
         for clip in clips:
             engine(clip)
@@ -154,6 +156,8 @@ def observe(
 
 
 def _add_reduction(graph: ir.Graph, reduction: str, tensor: ir.Value) -> ir.Value:
+    """Add the nodes that compute one of the reductions of `observe`, and return their output."""
+
     def apply(operator: str, source: ir.Value, *arguments: list[int], **attributes: int) -> ir.Value:
         name = f"{tensor.name}:{reduction}.{operator}"
         constants = [add_constant(graph, f"{name}{i}", np.array(value, np.int64)) for i, value in enumerate(arguments)]
@@ -163,31 +167,35 @@ def _add_reduction(graph: ir.Graph, reduction: str, tensor: ir.Value) -> ir.Valu
 
     if reduction == "sample":
         flat = apply("Reshape", tensor, [-1])
-        return apply("Slice", flat, [0], [_END_OF_AXIS], [0], [SAMPLE_STRIDE])  # The starts, ends, axes and steps.
+        # These are the starts, ends, axes and steps.
+        return apply("Slice", flat, [0], [_END_OF_AXIS], [0], [SAMPLE_STRIDE])
     if reduction == "channel_mean":
-        is_feature_map = len(tensor.shape or ()) == 4  # It is (N, C, H, W), and otherwise (N, tokens, C).
+        # A feature map is (batch, channels, height, width). Any other input of a layer is (batch, tokens, channels).
+        is_feature_map = len(tensor.shape or ()) == 4
         return apply("ReduceMean", tensor, [0, 2, 3] if is_feature_map else [0, 1], keepdims=0)
     return apply({"low": "ReduceMin", "high": "ReduceMax"}[reduction], tensor, keepdims=0)
 
 
 def _percentile(histogram: np.ndarray) -> float:
+    """Return the clipping threshold below which `PERCENTILE` percent of the absolute values lie."""
     return float(_UPPER_EDGES[np.searchsorted(histogram.cumsum(), histogram.sum() * PERCENTILE / 100)])
 
 
 def _entropy(histogram: np.ndarray, levels: int = 128, bins: int = 2048, smoothing: float = 1e-3) -> float:
-    """Return the clipping threshold at which quantising to `levels` values gives the least KL divergence."""
+    """Return the clipping threshold at which quantising to `levels` values minimises the KL divergence."""
     counts = histogram[1:]  # The first bin is left out, because a ReLU's zeros are exact at any threshold.
     if not counts.any():
         return np.inf
     # Resample the logarithmic histogram into `bins` bins of equal width.
     edges = np.linspace(0, _UPPER_EDGES[np.flatnonzero(histogram)[-1]], bins + 1)
-    linear = np.diff(np.interp(edges, _UPPER_EDGES, np.r_[0, counts.cumsum()]))
+    linear_counts = np.diff(np.interp(edges, _UPPER_EDGES, np.r_[0, counts.cumsum()]))
 
     def divergence(end: int) -> float:
-        clipped = np.r_[linear[: end - 1], linear[end - 1 :].sum()]  # Outliers are counted in the last bin.
+        # Clipping moves the outliers into the last bin.
+        clipped = np.r_[linear_counts[: end - 1], linear_counts[end - 1 :].sum()]
         occupied = clipped > 0
         # Quantisation spreads the total of each level evenly over that level's occupied bins.
-        level_totals = linear[:end].reshape(levels, -1).sum(1, keepdims=True)
+        level_totals = linear_counts[:end].reshape(levels, -1).sum(1, keepdims=True)
         by_level = occupied.reshape(levels, -1)
         quantised = (by_level * level_totals / by_level.sum(1, keepdims=True).clip(1)).ravel() + smoothing
         p = clipped[occupied] / clipped.sum()

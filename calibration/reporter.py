@@ -12,7 +12,10 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Reporter:
-    """`say` is called with each message for the user. With `bars`, long loops show progress on standard error."""
+    """Tells the user what a long step is doing.
+
+    `say` is called with each message. With `bars`, long loops also show a progress bar on standard error.
+    """
 
     say: Callable[[str], None] = lambda message: None
     bars: bool = False

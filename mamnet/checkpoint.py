@@ -1,4 +1,8 @@
-"""Saves and loads networks. A checkpoint is a bare state dict, which for the paper's network has the authors' keys."""
+"""Saves and loads networks.
+
+A checkpoint is a state dict with nothing around it. For the MMN-VSOD paper's network, its keys are the ones that the
+paper's authors use, so their checkpoints and ours are interchangeable.
+"""
 
 import hashlib
 from collections import OrderedDict
@@ -18,7 +22,7 @@ _METADATA_KEY = "mam_vsod"
 
 
 def load(path: StrPath) -> Network:
-    """Load a checkpoint strictly, without running any pickled code. The network is returned in eval mode.
+    """Return a checkpoint's network in eval mode. Every tensor must fit, and no pickled code is run.
 
     Args:
         path: A .pth, .pt or .safetensors file from the authors or from `mam-train`.
@@ -27,7 +31,7 @@ def load(path: StrPath) -> Network:
 
 
 def save(network: Network, path: StrPath, motion: bool = True) -> None:
-    """Write a bare state dict. The authors' test script can load that of the paper's network.
+    """Write a checkpoint. If the network is the paper's, the authors' test script can load the file too.
 
     Args:
         network: The network to save.
@@ -49,7 +53,8 @@ def state_of(network: Network, motion: bool = True) -> State:
         for key, value in network.state_dict().items()
         if motion or not key.startswith("motion_head.")
     )
-    # An extra key would break the authors' strict loading, so we use this private attribute, which PyTorch also saves.
+    # The network's name and licence flag cannot be extra keys, which would break the authors' strict loading. So they
+    # go into this private attribute, which PyTorch saves with the state dict.
     state._metadata = {_METADATA_KEY: {"network": network.name, "non_commercial": network.non_commercial}}  # type: ignore[attr-defined]
     return state
 
@@ -63,7 +68,7 @@ def digest(state: State) -> str:
 
 
 def untrained(name: str, backbone: str, motion: bool = False) -> Network:
-    """Build a network from the names in an engine's metadata. Lite has only one backbone, and ignores `backbone`."""
+    """Build an untrained network from the names in an engine's metadata. The lite network ignores `backbone`."""
     return Lite(motion) if name == Lite.name else MMN(backbone, motion)
 
 
@@ -72,11 +77,11 @@ def from_state(state: State, source: str) -> Network:
     with torch.device("meta"):
         network = _architecture_of(state, source)
     non_commercial = bool(metadata_of(state).get(_METADATA_KEY, {}).get("non_commercial"))
-    own = network.state_dict()
-    expected = {_stored_key(network, key): value for key, value in own.items()}
-    # BatchNorm's step counter affects no output, and some converters drop it.
+    empty_state = network.state_dict()
+    expected = {_stored_key(network, key): value for key, value in empty_state.items()}
+    # Some converters drop BatchNorm's step counter. It affects no output, so a missing counter is set to zero.
     state = {key: torch.tensor(0) for key in expected if key.endswith("num_batches_tracked")} | state
-    # Scripts may save single numbers beside the weights, such as the best score so far. Those are dropped.
+    # Training scripts may save scalars beside the weights, such as the best score so far. Drop these scalars.
     state = {key: value for key, value in state.items() if key in expected or value.ndim or "." in key}
     mismatches = {
         "missing": [key for key in expected if key not in state],
@@ -94,14 +99,14 @@ def from_state(state: State, source: str) -> Network:
             raise InputError(
                 f"{source} has NaN, infinite or impossible values in {key}. Use a checkpoint from before it diverged."
             )
-    tensors = {key: state[_stored_key(network, key)].to(value.dtype, copy=True) for key, value in own.items()}
+    tensors = {key: state[_stored_key(network, key)].to(value.dtype, copy=True) for key, value in empty_state.items()}
     network.load_state_dict(tensors, assign=True)
     network.non_commercial |= non_commercial
     return network.eval()
 
 
 def _architecture_of(state: State, source: str) -> Network:
-    """Infer the network, its backbone and whether it has a motion head from the keys."""
+    """Build an untrained network, whose kind, backbone and motion head are inferred from the keys of `state`."""
     if LITE_KEY in state:
         if state[LITE_KEY].max() > Lite.FORMAT:
             raise InputError(f"{source} is a lite checkpoint from a later release. Upgrade mam-vsod.")
@@ -121,6 +126,7 @@ def _architecture_of(state: State, source: str) -> Network:
 
 
 def _stored_key(network: Network, key: str) -> str:
+    """Return the key under which a checkpoint stores this entry of the network's state dict."""
     return authors_key(key) if isinstance(network, MMN) else key
 
 

@@ -1,8 +1,10 @@
 """MMN-VSOD, from "Motion-aware Memory Network for Fast Video Salient Object Detection" (IEEE TIP 2024).
 
-Shapes: B clips of T frames, N frames in total, S the input size.
-Feature names follow the paper: res2..res5 are the ResNet's outputs at strides 4..32, r2..r5 are the same reduced to
-64 channels, and D1, D2, D3 are the decoder's outputs at strides 16, 8, 4.
+In shapes, B is the number of clips, T the frames in a clip, N the frames in total, and S the input's width and height.
+C, h and w are a feature map's channels, height and width.
+
+Feature names follow the paper. res2..res5 are the ResNet's outputs at strides 4..32, and r2..r5 are those outputs
+reduced to 64 channels. D1, D2 and D3 are the decoder's outputs at strides 16, 8 and 4, together called the pyramid.
 """
 
 import copy
@@ -20,7 +22,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from .base import LayerRoles, Network
 
 WIDTH = 64  # The number of channels throughout the decoder.
-KEY, VALUE = 64, 128  # The numbers of channels of the attention's keys and values.
+KEY_CHANNELS, VALUE_CHANNELS = 64, 128  # These belong to the attention's keys and values.
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -45,13 +47,13 @@ def fold_batch_norm(module: AnyModule) -> AnyModule:
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
                 setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
-                # timm's BatchNorm layers contain the activation, which must stay.
+                # timm's BatchNorm layers also contain the activation function, which must not be removed.
                 setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))
     return folded.requires_grad_(False)
 
 
 class ConvBnRelu(nn.Sequential):
-    """Convolution, BatchNorm, ReLU."""
+    """A convolution that keeps the size, followed by BatchNorm and ReLU."""
 
     conv: nn.Conv2d
     bn: nn.Module
@@ -62,7 +64,7 @@ class ConvBnRelu(nn.Sequential):
 
 
 class Normalise(nn.Module):
-    """uint8 RGB (N, S, S, 3) -> float (N, 3, S, S) with ImageNet's statistics."""
+    """Normalises uint8 RGB (N, S, S, 3) to float (N, 3, S, S), with ImageNet's mean and standard deviation."""
 
     gain: Tensor
     offset: Tensor
@@ -89,10 +91,12 @@ class ResNet(nn.Module):
         self.channels = [net.fc.in_features // divisor for divisor in (8, 4, 2, 1)]
 
     def shallow(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the first half of the ResNet, and return res2 and res3."""
         res2 = self.layer1(self.maxpool(F.relu(self.bn1(self.conv1(self.normalise(frames))))))
         return res2, self.layer2(res2)
 
     def deep(self, res3: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the second half of the ResNet, and return res4 and res5."""
         res4 = self.layer3(res3)
         return res4, self.layer4(res4)
 
@@ -116,12 +120,12 @@ class Encoder(nn.Module):
 
 
 class KeyValue(nn.Module):
-    """res5 (N, C, h, w) -> keys and values, stacked as (N, 64 + 128, h, w)."""
+    """Projects res5 (N, C, h, w) to the attention's keys and values, concatenated as (N, 64 + 128, h, w)."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.key = nn.Conv2d(channels, KEY, 3, padding=1)
-        self.value = nn.Conv2d(channels, VALUE, 3, padding=1)
+        self.key = nn.Conv2d(channels, KEY_CHANNELS, 3, padding=1)
+        self.value = nn.Conv2d(channels, VALUE_CHANNELS, 3, padding=1)
 
     def forward(self, res5: Tensor) -> Tensor:
         return torch.cat([self.key(res5), self.value(res5)], 1)
@@ -134,13 +138,18 @@ class ASTM(nn.Module):
         super().__init__()
         self.query = KeyValue(channels)
         self.memory = KeyValue(channels)
-        self.reduce = ConvBnRelu(2 * VALUE, WIDTH, 1)
+        self.reduce = ConvBnRelu(2 * VALUE_CHANNELS, WIDTH, 1)
 
-    def forward(self, query: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """A frame's query, and the memory of its previous and next frame, (N, 192, h, w) each -> (N, 64, h, w)."""
-        query_key, query_value = query.split([KEY, VALUE], 1)
-        key, value = torch.cat([before.flatten(2), after.flatten(2)], 2).split([KEY, VALUE], 1)
-        attention = (query_key.flatten(2).transpose(1, 2) @ key / KEY**0.5).softmax(2)
+    def forward(self, query: Tensor, previous_memory: Tensor, next_memory: Tensor) -> Tensor:
+        """Return what a frame reads from its neighbours, as (N, 64, h, w).
+
+        `query` is the output of `self.query` for the frame, and the other two are the outputs of `self.memory` for its
+        neighbours. Each is (N, 192, h, w).
+        """
+        query_key, query_value = query.split([KEY_CHANNELS, VALUE_CHANNELS], 1)
+        memory = torch.cat([previous_memory.flatten(2), next_memory.flatten(2)], 2)
+        key, value = memory.split([KEY_CHANNELS, VALUE_CHANNELS], 1)
+        attention = (query_key.flatten(2).transpose(1, 2) @ key / KEY_CHANNELS**0.5).softmax(2)
         read = (attention @ value.transpose(1, 2)).transpose(1, 2).reshape(query_value.shape)
         return self.reduce(torch.cat([read, query_value], 1))
 
@@ -150,18 +159,22 @@ class FFS(nn.Module):
 
     def __init__(self, low_channels: int) -> None:
         super().__init__()
-        self.conv_h = nn.Conv2d(WIDTH, 1, 1)
+        self.conv_h = nn.Conv2d(WIDTH, 1, 1)  # The authors' suffixes h and l stand for high-level and low-level.
         self.conv_l = nn.Conv2d(low_channels, WIDTH, 3, padding=1)
         self.fc = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, low: Tensor, high: Tensor) -> Tensor:
-        """(N, C, h, w) and (N, 64, h, w) -> (N, 64, h, w)."""
-        spatial = self.conv_h(high) * self.conv_l(low)
-        return spatial * (1 + self.fc(spatial.mean((2, 3))))[:, :, None, None]
+        """Fuse low-level features (N, C, h, w) with high-level features (N, 64, h, w), into (N, 64, h, w)."""
+        gated = self.conv_h(high) * self.conv_l(low)
+        return gated * (1 + self.fc(gated.mean((2, 3))))[:, :, None, None]
 
 
 class DecoderStage(nn.Module):
-    """Doubles the resolution of the spatial branch `d` and of the temporal (memory) branch `m`."""
+    """Doubles the resolution of the decoder's two branches, and fuses the encoder's features into them.
+
+    The spatial branch starts from the frame's r5, and `fuse_query` fuses it with the frame's features. The temporal
+    branch starts from the ASTM's output, and `fuse_memory` fuses it with the features of the frame's neighbours.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -171,21 +184,25 @@ class DecoderStage(nn.Module):
         self.fuse_memory = FFS(2 * WIDTH)
         self.merge = ConvBnRelu(3 * WIDTH, WIDTH, 3)
 
-    def forward(self, d: Tensor, m: Tensor, own: Tensor, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
-        """`own` is the frame's r_n (N, 64, h, w), and `before` and `after` are its neighbours'."""
-        around = torch.cat([before, after], 1)
-        h = self.spatial(resize(d, own.shape[2:]))
-        m = self.temporal(resize(m, own.shape[2:]))
-        return self.merge(torch.cat([h, self.fuse_query(own, h), self.fuse_memory(around, m)], 1)), m
+    def forward(
+        self, spatial: Tensor, temporal: Tensor, level: Tensor, previous_level: Tensor, next_level: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return both branches at the size of `level`, which is the frame's r4, r3 or r2."""
+        neighbour_levels = torch.cat([previous_level, next_level], 1)
+        spatial = self.spatial(resize(spatial, level.shape[2:]))
+        temporal = self.temporal(resize(temporal, level.shape[2:]))
+        fused = [self.fuse_query(level, spatial), self.fuse_memory(neighbour_levels, temporal)]
+        return self.merge(torch.cat([spatial, *fused], 1)), temporal
 
 
 class Features(NamedTuple):
-    """The features that a frame's neighbours read: r2, r3, r4 (N, 64, ., .) and the ASTM's memory (N, 192, h, w)."""
+    """What a frame's neighbours read from it: its r2, r3 and r4, and its keys and values (N, 192, h, w) in the ASTM."""
 
     levels: Sequence[Tensor]
     memory: Tensor
 
     def take(self, frames: Tensor) -> "Features":
+        """Return the features of the frames at these indices."""
         return Features([level[frames] for level in self.levels], self.memory[frames])
 
 
@@ -205,29 +222,34 @@ class Head(nn.Module):
 
 
 class SaliencyHead(Head):
-    """Takes one frame's D3, D2, D1."""
+    """Computes a frame's saliency logits from its D3, D2 and D1."""
 
     def __init__(self) -> None:
         super().__init__(3 * WIDTH, 32)
 
 
 class MotionHead(Head):
-    """Takes a frame's D3, D2, D1, then those of the next frame."""
+    """Computes the motion logits between two frames, from the D3, D2 and D1 of the first and then of the second."""
 
     def __init__(self) -> None:
         super().__init__(6 * WIDTH, 128, 32)
 
 
 class MMN(Network):
-    """The reference network. It decodes frame by frame, as the authors do."""
+    """The paper's network as it is trained, and as exported engines are compared with it.
+
+    It decodes one frame at a time, as the authors' code does.
+    """
 
     name = "paper"
     layer_roles = LayerRoles(
         backbone=r"encoder\.resnet\.",
+        # These compute the attention's keys and values.
         feeds_softmax=r"astm\.(query|memory)\.",
+        # Of a ResNet block's convolutions, the last one is followed by the residual addition.
         residual=r"encoder\.resnet\.layer\d\.\d+\.conv",
-        # conv_h has one output channel, so it is cheap, and its errors would scale whole feature maps.
-        # The convolutions that compute only the image's border are cheap too.
+        # conv_h has one output channel, so INT8 would save little time, and its errors would scale whole feature maps.
+        # The convolutions named border, which compute only the image's outermost pixels, are cheap too.
         never_int8=r".*\.(conv_h|border)$",
         cpu_only_int8=r"astm\.|decoder\.|\w+_head\.",
         # A group is up to ten blocks of one ResNet stage, or one module outside the ResNet.
@@ -245,31 +267,32 @@ class MMN(Network):
         self.saliency_head = SaliencyHead()
         self.motion_head = MotionHead() if motion else None
 
-    def decode(self, own: Sequence[Tensor], query: Tensor, before: Features, after: Features) -> list[Tensor]:
-        """A frame's r2..r5 and query, with its neighbours' features -> D3, D2, D1, at strides 4, 8, 16.
+    def decode(self, levels: Sequence[Tensor], query: Tensor, previous: Features, following: Features) -> list[Tensor]:
+        """Return a frame's D3, D2 and D1, from its r2..r5 (`levels`), its ASTM query and its neighbours' features.
 
-        If the finest levels are left out of the arguments, decoding stops at the finest level that is given.
+        If the finest levels are left out of the arguments, decoding stops at the finest level that is passed.
         """
-        d, m = own[-1], self.astm(query, before.memory, after.memory)
+        spatial, temporal = levels[-1], self.astm(query, previous.memory, following.memory)
         pyramid: list[Tensor] = []
-        levels = list(zip(own[:-1], before.levels, after.levels, strict=True))
-        for stage, level in zip(self.decoder, reversed(levels), strict=False):
-            d, m = stage(d, m, *level)
-            pyramid.insert(0, d)
+        skips = list(zip(levels[:-1], previous.levels, following.levels, strict=True))
+        for stage, skip in zip(self.decoder, reversed(skips), strict=False):
+            spatial, temporal = stage(spatial, temporal, *skip)
+            pyramid.insert(0, spatial)
         return pyramid
 
     def pyramids(self, clips: Tensor) -> list[list[Tensor]]:
-        """uint8 RGB (B, T, S, S, 3) -> each frame's D3, D2, D1."""
+        """Return D3, D2 and D1 for each of the T frames of uint8 RGB clips (B, T, S, S, 3)."""
         frames = clips.shape[1]
         reduced, res5 = self.encoder(clips.flatten(0, 1))
+        # Each item is one frame's (r2, r3, r4, r5, res5).
         by_frame = list(zip(*(x.unflatten(0, (-1, frames)).unbind(1) for x in (*reduced, res5)), strict=True))
 
-        def features_of(t: int) -> Features:
+        def features_at(t: int) -> Features:
             return Features(by_frame[t][:3], self.astm.memory(by_frame[t][4]))
 
         return [
-            self.decode(own[:4], self.astm.query(own[4]), features_of(before), features_of(after))
-            for own, before, after in zip(by_frame, *neighbours(frames), strict=True)
+            self.decode(levels[:4], self.astm.query(levels[4]), features_at(previous), features_at(following))
+            for levels, previous, following in zip(by_frame, *neighbours(frames), strict=True)
         ]
 
     def forward(self, clips: Tensor) -> Tensor:

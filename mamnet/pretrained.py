@@ -1,4 +1,8 @@
-"""The weights that ship with the package, and the public encoders that they and new networks are built on."""
+"""Loads the weights that ship with the package, and the public pretrained encoders that networks are built on.
+
+There are two sets of shipped weights: "lite" for the lite network, and "starter" for the paper's network with a
+ResNet-50. Each file omits its frozen encoder, which is downloaded on first use.
+"""
 
 import logging
 import re
@@ -34,7 +38,10 @@ class HubEncoder:
     unused_keys: str  # A regular expression that matches the start of each key that we drop.
 
     def load(self, file: Path | None = None, option: str = "--backbone-file") -> State:
-        """Read the weights from `file`, which the user gave as `option`, or else from Hugging Face's cache."""
+        """Return the encoder's weights from `file`, or else from Hugging Face's cache, downloading them if needed.
+
+        `option` is the command line option that messages name for `file`.
+        """
         content = checkpoint.read_state(file or self._cached_or_downloaded(option))
         if state := self.matching_tensors(content):
             return state
@@ -44,14 +51,14 @@ class HubEncoder:
         raise InputError(f"{file or 'The downloaded file'} is not the encoder that these weights need. {advice}")
 
     def matching_tensors(self, content: State) -> State | None:
-        """Return the tensors that we use, or None if their checksum is not this encoder's."""
+        """Return the tensors of `content` that we use, or None if their checksum differs from this encoder's."""
         keys = [key for key in content if not re.match(self.unused_keys, key) and "num_batches_tracked" not in key]
         state = {key: content[key] for key in keys}
         return state if checkpoint.digest(state) == self.digest else None
 
     def _cached_or_downloaded(self, option: str) -> Path:
         hub = require("huggingface_hub")
-        # hf_hub_download can contact the Hub even when the file is cached. This lookup only reads the disk.
+        # Look in the cache first, because hf_hub_download can contact the Hub even when the file is cached.
         cached = hub.try_to_load_from_cache(self.repository, _HUB_FILE, revision=self.revision)
         if isinstance(cached, str):
             return Path(cached)
@@ -62,7 +69,7 @@ class HubEncoder:
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         try:
             return Path(hub.hf_hub_download(self.repository, _HUB_FILE, revision=self.revision))
-        except Exception as error:  # Each HTTP client has its own family of exceptions.
+        except Exception as error:  # The exceptions of the possible HTTP clients share no base class.
             raise _download_error(self.repository, url, option, error) from error
 
 
@@ -115,7 +122,7 @@ def load_network(ckpt: Path | None, backbone_file: Path | None = None, option: s
     file, encoder, prefix = _SHIPPED[name]
     frozen = {prefix + key: value for key, value in encoder.load(backbone_file, option).items()}
     network = checkpoint.from_state(frozen | checkpoint.read_state(file), f"The {name} weights")
-    network.non_commercial = True  # Their training data is not for commercial use.
+    network.non_commercial = True  # The shipped weights were trained on data that is not for commercial use.
     return network
 
 
@@ -123,7 +130,7 @@ def save_lite(network: Network) -> None:
     """Replace the lite weights in the installed package.
 
     Args:
-        network: A trained lite network. All but its frozen DINOv2 encoder is stored, in FP16.
+        network: A trained lite network. It is stored in FP16, without its frozen DINOv2 encoder.
     """
     _save_shipped(network, LITE)
 
@@ -132,7 +139,7 @@ def save_starter(network: Network) -> None:
     """Replace the starter weights in the installed package.
 
     Args:
-        network: The paper's network, trained on the frozen ResNet-50. All but that ResNet is stored, in FP16.
+        network: The paper's network, trained on the frozen ResNet-50. It is stored in FP16, without the ResNet.
     """
     _save_shipped(network, STARTER)
 
@@ -154,7 +161,10 @@ def _save_shipped(network: Network, name: Path) -> None:
 
 
 def new_lite(deep_file: Path | None = None, shallow_file: Path | None = None) -> Lite:
-    """Return a lite network with pretrained encoders and otherwise random weights. A file avoids a download."""
+    """Return a lite network with pretrained encoders and otherwise random weights.
+
+    The files are local copies of the DINOv2 and MobileNet encoders. An encoder without a file is downloaded.
+    """
     network = Lite()
     network.deep.vit.load_state_dict(DINOV2.load(deep_file))
     network.shallow.load_state_dict(MOBILENET.load(shallow_file, "--shallow-file"))
@@ -162,7 +172,10 @@ def new_lite(deep_file: Path | None = None, shallow_file: Path | None = None) ->
 
 
 def new_paper(backbone: str, file: Path | None = None) -> MMN:
-    """Return the paper's network with an ImageNet ResNet and otherwise random weights. A file avoids the download."""
+    """Return the paper's network with an ImageNet ResNet and otherwise random weights.
+
+    `file` is a local copy of the ResNet's weights, which are otherwise downloaded.
+    """
     network = MMN(backbone)
     state = checkpoint.read_state(file) if file else _download_resnet(backbone)
     try:
@@ -177,7 +190,7 @@ def _download_resnet(backbone: str) -> State:
         return RESNET50.load()
     weights = torchvision.models.get_model_weights(backbone)["DEFAULT"]
     try:
-        with redirect_stdout(sys.stderr):  # PyTorch announces a download on standard output.
+        with redirect_stdout(sys.stderr):  # PyTorch would announce the download on standard output, among the results.
             return weights.get_state_dict(check_hash=True, weights_only=True)
-    except Exception as error:  # Each HTTP client has its own family of exceptions.
+    except Exception as error:  # The exceptions of the possible HTTP clients share no base class.
         raise _download_error(f"the ImageNet {backbone}", weights.url, "--backbone-file", error) from error

@@ -21,19 +21,20 @@ from runtime.files import atomic
 
 State = dict[str, Tensor]
 
-# A state dict is recognised as one of our networks by one of these keys.
+# A state dict with the first key belongs to the paper's network, and one with the second to the lite network.
 PAPER_KEY, LITE_KEY = "encoder.conv1.weight", "lite_format"
 
 MAX_UNKNOWN_CLASSES = 64  # The file is read again for each unknown class in it, so their number is limited.
 MAX_NESTING = 4  # Weights are searched for in this many levels of nested dictionaries and lists.
 
+# If a file holds several networks, one under these keys is preferred, and a moving average of the weights comes last.
 _USUAL_KEYS = ("model_state_dict", "state_dict", "model")
 _AVERAGED_MODEL = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|teacher)(?![a-z])", re.IGNORECASE)
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # DataParallel and torch.compile add these to keys.
 
 
 def write_tensors(content: object, path: Path) -> None:
-    """Like `torch.save`, but atomic."""
+    """Save `content` with `torch.save`, and replace the file atomically."""
     # PyTorch's own file writer raises no OSError on a full disk, so serialise to memory first.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -42,7 +43,7 @@ def write_tensors(content: object, path: Path) -> None:
 
 
 def read_tensors(path: Path) -> object:
-    """Return the file's content. Objects that only their own code could rebuild are replaced by placeholders."""
+    """Return the file's content. Any object that could be rebuilt only by running code becomes a placeholder."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint file at {path}. Check the path.")
     with path.open("rb") as file:
@@ -87,13 +88,14 @@ class _PlainList:
 
 
 def _substitute_for(class_name: str) -> type:
+    """Return the harmless class that is unpickled in place of the class with this name."""
     if re.search(r"(dict|node|munch)$", class_name, re.IGNORECASE):
         return _PlainDict
     return _PlainList if class_name.endswith((".deque", ".list")) else _Placeholder
 
 
 def _unpickle(path: Path) -> object:
-    """Run PyTorch's safe loader. Each time it stops at an unknown class or function, substitute that one and retry."""
+    """Load the file with PyTorch's safe loader, and retry with a substitute for each class or function it refuses."""
     unknown: list[str] = []
     while True:
         substitutes: list[Any] = [(_substitute_for(name), name) for name in unknown]
@@ -102,7 +104,7 @@ def _unpickle(path: Path) -> object:
                 warnings.simplefilter("ignore")
                 return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
-            # PyTorch reports what it refused only in the text of the error.
+            # PyTorch names what it refused only in the text of the error, so that text has to be parsed.
             if f"Unsupported operand {pickle.FRAME[0]}" in str(error):
                 raise InputError(
                     f"{path} has pickle protocol 4 or 5, which PyTorch cannot load safely. "
@@ -111,7 +113,7 @@ def _unpickle(path: Path) -> object:
             if match := re.search(r"GLOBAL (\S+)", str(error)):
                 name = match[1] if "." in match[1] else f"builtins.{match[1]}"
             elif unknown:
-                name = unknown[-1]  # The last substitute could not replace its class.
+                name = unknown[-1]  # The error names no class, so the latest substitute was not a usable replacement.
             else:
                 raise
             if name in unknown or len(unknown) == MAX_UNKNOWN_CLASSES:
@@ -127,7 +129,7 @@ def _pickled_code_error(path: Path, what: str) -> InputError:
 
 
 class _Candidate(NamedTuple):
-    """A state dict, with the dictionary keys and the key prefix under which it was found."""
+    """A state dict found in a file. `location` lists the dictionary keys, and any key prefix, that lead to it."""
 
     location: tuple[str, ...]
     state: State
@@ -136,7 +138,7 @@ class _Candidate(NamedTuple):
 def find_state_dict(content: object, path: Path) -> State:
     """Return the state dict of one of our networks, however it is nested or prefixed in the `content` of `path`.
 
-    If there is none, return any other state dict, such as that of a bare encoder.
+    If there is none, return any other state dict, which may hold a pretrained encoder alone.
     """
     dictionaries = list(_dictionaries_with_tensors(content, ()))
     if not dictionaries:
@@ -144,12 +146,13 @@ def find_state_dict(content: object, path: Path) -> State:
         if any(isinstance(value, _Placeholder) for value in values):
             raise _pickled_code_error(path, "whole objects, and no state dict")
         raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    networks = sorted((network for found in dictionaries for network in _networks_in(found)), key=_preference)
+    networks = sorted((network for candidate in dictionaries for network in _networks_in(candidate)), key=_preference)
     if not networks:
         state = min(dictionaries, key=_preference).state
         return _with_metadata({_WRAPPER_PREFIX.sub("", key): value for key, value in state.items()}, state)
     if len(networks) > 1:
-        taken, *others = (repr("/".join(found.location)) if found.location else "the top level" for found in networks)
+        locations = [candidate.location for candidate in networks]
+        taken, *others = (repr("/".join(location)) if location else "the top level" for location in locations)
         logging.getLogger(__name__).warning(
             f"{path} holds several networks. Taking the one under {taken}, and not {' or '.join(others)}. "
             "To use another, save it by itself."
@@ -158,6 +161,7 @@ def find_state_dict(content: object, path: Path) -> State:
 
 
 def _dictionaries_with_tensors(content: object, location: tuple[str, ...]) -> Iterator[_Candidate]:
+    """Yield the tensors of each dictionary that is nested in `content`, which itself lies at `location`."""
     if len(location) > MAX_NESTING or not isinstance(content, Mapping | list | tuple):
         return
     items = list(content.items() if isinstance(content, Mapping) else enumerate(content))
@@ -168,30 +172,30 @@ def _dictionaries_with_tensors(content: object, location: tuple[str, ...]) -> It
         yield from _dictionaries_with_tensors(value, (*location, str(key)))
 
 
-def _networks_in(found: _Candidate) -> Iterator[_Candidate]:
-    """Yield the networks in one flat dictionary. There may be several, each under its own key prefix."""
+def _networks_in(candidate: _Candidate) -> Iterator[_Candidate]:
+    """Yield the networks in one flat dictionary. There may be several, each under a different key prefix."""
     prefixes = [
         key[: key.rindex(marker.partition(".")[0])]
-        for key in found.state
+        for key in candidate.state
         for marker in (PAPER_KEY, LITE_KEY)
         if f".{_WRAPPER_PREFIX.sub('', key)}".endswith(f".{marker}")
     ]
     for prefix in prefixes:
         nested = tuple(other for other in prefixes if other != prefix and other.startswith(prefix))
-        keys = [key for key in found.state if key.startswith(prefix) and not key.startswith(nested)]
-        tensors = {_WRAPPER_PREFIX.sub("", key.removeprefix(prefix)): found.state[key] for key in keys}
-        location = (*found.location, prefix) if prefix else found.location
-        yield _Candidate(location, _with_metadata(tensors, found.state))
+        keys = [key for key in candidate.state if key.startswith(prefix) and not key.startswith(nested)]
+        tensors = {_WRAPPER_PREFIX.sub("", key.removeprefix(prefix)): candidate.state[key] for key in keys}
+        location = (*candidate.location, prefix) if prefix else candidate.location
+        yield _Candidate(location, _with_metadata(tensors, candidate.state))
 
 
-def _preference(found: _Candidate) -> tuple[bool, list[int]]:
-    """A sort key that puts a model before its moving average, and the usual names before others."""
-    order = [_USUAL_KEYS.index(key) if key in _USUAL_KEYS else len(_USUAL_KEYS) for key in found.location]
-    return any(map(_AVERAGED_MODEL.search, found.location)), order
+def _preference(candidate: _Candidate) -> tuple[bool, list[int]]:
+    """Return a sort key that puts a model before its moving average, and `_USUAL_KEYS` before other locations."""
+    order = [_USUAL_KEYS.index(key) if key in _USUAL_KEYS else len(_USUAL_KEYS) for key in candidate.location]
+    return any(map(_AVERAGED_MODEL.search, candidate.location)), order
 
 
 def metadata_of(state: object) -> Mapping[str, Any]:
-    """Return the `_metadata` that PyTorch keeps on a state dict. Scripts that copy one often set it to None."""
+    """Return the `_metadata` that PyTorch keeps on a state dict, or nothing if a script dropped or cleared it."""
     metadata = getattr(state, "_metadata", None)
     return metadata if isinstance(metadata, Mapping) else {}
 

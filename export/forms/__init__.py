@@ -1,4 +1,7 @@
-"""Each network's deployment form: the module that is exported, with some parts rewritten to do less work."""
+"""Builds a network's deployment form: the PyTorch module that is exported in the network's place.
+
+The form has an engine's inputs and outputs, and some of its parts are rewritten to do less work.
+"""
 
 from mamnet.base import Network
 from mamnet.lite.network import Lite
@@ -10,15 +13,15 @@ from .paper import PaperClips, PaperStream
 
 
 def deploy(network: Network, size: int, motion: bool = False, stream: bool = False, share_deep: int = 1) -> Deployed:
-    """Return the deployment form of a network, which is left unchanged.
+    """Return the deployment form of a network. The network itself is not modified.
 
     Args:
-        network: The reference network.
-        size: The side of the square input frames, in pixels.
+        network: The network with its trained weights.
+        size: The width and height of the square input frames, in pixels.
         motion: Whether the form also returns the motion head's maps.
         stream: Whether the form takes one frame and a state at a time, rather than clips.
         share_deep: How many frames of a clip share one pass through the deep ResNet layers: 1, 2 or 4. Above 1, the
-            maps are approximate. Only the clip form of the paper's network uses it.
+            maps are approximate. It is ignored for lite, and with `stream`.
     """
     if isinstance(network, Lite):
         return LiteStream(network, size, motion) if stream else LiteClips(network, size, motion)

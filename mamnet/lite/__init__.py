@@ -1,1 +1,1 @@
-"""Lite: this project's own network. It reuses the paper's memory attention, feature fusion and motion head."""
+"""Lite, this project's network. It reuses the MMN-VSOD paper's memory attention, feature fusion and motion head."""

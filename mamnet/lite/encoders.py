@@ -1,4 +1,7 @@
-"""Lite's two encoders, both from timm. They take normalised frames (N, 3, S, S)."""
+"""The lite network's two encoders, both from timm.
+
+They take normalised frames (N, 3, S, S), where N is the number of frames and S is their width and height.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +11,14 @@ from runtime.errors import require
 
 from ..network import resize
 
-STRIDE = 16  # The deep encoder gives one token for each 16x16 pixels of a frame.
+STRIDE = 16  # The deep encoder returns one token for each 16x16 pixels of a frame.
 
 
 class DeepEncoder(nn.Module):
-    """DINOv2 ViT-S, which gives semantic features. It is always frozen."""
+    """DINOv2 ViT-S, which computes semantic features. Its weights are never trained."""
 
     MODEL = "vit_small_patch14_dinov2"
-    PATCH = 14
+    PATCH = 14  # The ViT's patches are this many pixels wide, so frames are shrunk by 14/16 first.
     OUTPUT_BLOCKS = (5, 8, 11)  # The outputs of these transformer blocks are concatenated.
     CHANNELS = 384 * len(OUTPUT_BLOCKS)
 
@@ -38,6 +41,7 @@ class DeepEncoder(nn.Module):
 
     @staticmethod
     def join(outputs: list[Tensor]) -> Tensor:
+        """Normalise the tokens of each block's output, and concatenate the outputs along the channels."""
         return torch.cat([F.layer_norm(tokens, tokens.shape[-1:]) for tokens in outputs], 2)
 
 

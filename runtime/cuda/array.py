@@ -1,4 +1,4 @@
-"""Arrays in GPU memory: ours, and views of other libraries'."""
+"""Arrays in GPU memory: the arrays that an engine allocates, and views of other libraries' arrays."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import InputError, first_line, require
 from .driver import Device
 
-# DLPack's codes for the type of device.
+# These are DLPack's device types for GPU memory and for CUDA's managed memory.
 _DLPACK_CUDA = 2
 _DLPACK_MANAGED = 13
 
@@ -22,7 +22,7 @@ class DeviceArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     device: Device
-    owner: object = None  # Keeps the memory alive.
+    owner: object = None  # This reference keeps the memory from being freed.
 
     @property
     def nbytes(self) -> int:
@@ -45,14 +45,14 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        # No stream is named, because an engine hands out an array only once it is complete.
+        # The interface names no CUDA stream to wait for, because an engine returns an array only once it is filled.
         return _interface(self.address, self.shape, self.dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, self.device.index
 
     def __dlpack__(self, *, stream: int | None = None, dl_device: tuple[int, int] | None = None, **options: Any) -> Any:
-        # cuda.core refuses every `dl_device`, even the one that the array is on.
+        # Check `dl_device` here and do not pass it on, because cuda.core refuses even the device that the array is on.
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"The array is on cuda:{self.device.index}. Wrap it there, then copy it.")
         with self.device:
@@ -60,6 +60,7 @@ class DeviceArray:
 
 
 def _views() -> Any:
+    """Return cuda.core's class for viewing GPU arrays. It is imported on first use, because it is optional."""
     return require("cuda.core.utils").StridedMemoryView
 
 
@@ -86,14 +87,15 @@ class StridedArray:
         return _interface(self.address, self.shape, self.dtype, strides)
 
     def as_contiguous(self) -> DeviceArray:
-        axes = zip(self.shape, self.strides, _packed_strides(self.shape), strict=True)
-        if 0 not in self.shape and any(length > 1 and stride != packed for length, stride, packed in axes):
+        """Return the same memory as a `DeviceArray`. Nothing is copied, so any other layout is an error."""
+        axes = zip(self.shape, self.strides, _contiguous_strides(self.shape), strict=True)
+        if 0 not in self.shape and any(length > 1 and stride != expected for length, stride, expected in axes):
             raise InputError("The GPU array is not contiguous. Call .contiguous() or cupy.ascontiguousarray on it.")
         return DeviceArray(self.address, self.shape, self.dtype, self.device, self.owner)
 
 
 def borrow(array: object, device: Device, stream: int) -> StridedArray:
-    """View another library's array, and make later work on `stream` wait for the kernels that fill it."""
+    """View another library's array, and make later work on the CUDA `stream` wait for the kernels that fill it."""
     try:
         view = _views().from_any_interface(array, stream)
         shape, dtype = tuple(view.shape), np.dtype(view.dtype)
@@ -101,10 +103,10 @@ def borrow(array: object, device: Device, stream: int) -> StridedArray:
         raise InputError(f"The GPU array cannot be read ({first_line(error)}). Give a plain uint8 array.") from error
     if view.device_id != device.index:
         raise InputError(f"The array is on cuda:{view.device_id} and the engine on cuda:{device.index}. Move one.")
-    return StridedArray(view.ptr, shape, tuple(view.strides or _packed_strides(shape)), dtype, device, view)
+    return StridedArray(view.ptr, shape, tuple(view.strides or _contiguous_strides(shape)), dtype, device, view)
 
 
-def _packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

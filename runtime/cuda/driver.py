@@ -8,12 +8,14 @@ from typing import Any
 
 from ..errors import BackendError, UnavailableError, first_line, require
 
-# The oldest driver release and the oldest compute capability that each major version of CUDA supports.
+# These map a major version of CUDA to the oldest driver release and compute capability that it supports.
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _OLDEST_ARCHITECTURE = {13: 75}
 
 
 class _ThreadState(threading.local):
+    """Each thread's stack of the graph capture modes that `Device.__exit__` restores."""
+
     def __init__(self) -> None:
         self.capture_modes: list[Any] = []
 
@@ -27,7 +29,7 @@ def bindings() -> ModuleType:
 
 
 def call(function: str, *arguments: Any) -> Any:
-    """Call the driver, and return its result without the status."""
+    """Call a function of the driver, raise an error if it fails, and return its first result after the status."""
     status, *results = getattr(bindings(), function)(*arguments)
     if int(status):
         kind = UnavailableError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else BackendError
@@ -36,6 +38,7 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 def relaxed_capture() -> Any:
+    """Return the graph capture mode in which CUDA allows calls such as allocations while a capture is under way."""
     return bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -74,7 +77,7 @@ class Device:
 
     def __enter__(self) -> "Device":
         call("cuCtxPushCurrent", self._context)
-        # In the default mode, this thread could not allocate or wait while another thread records a CUDA graph.
+        # Use the relaxed mode. By default this thread could not allocate or wait while another captures a CUDA graph.
         _thread.capture_modes.append(call("cuThreadExchangeStreamCaptureMode", relaxed_capture()))
         return self
 
@@ -84,32 +87,32 @@ class Device:
 
     @property
     def architecture(self) -> int:
-        """The compute capability, such as 89."""
+        """The compute capability as one number, such as 89 for 8.9."""
         attribute = bindings().CUdevice_attribute
         major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self._handle)
         minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self._handle)
         return int(10 * major + minor)
 
     def describe(self) -> str:
-        """The GPU's name and architecture, such as "NVIDIA GeForce RTX 4090 (sm89)"."""
+        """Return the GPU's name and architecture, such as "NVIDIA GeForce RTX 4090 (sm89)"."""
         name = call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         return f"{name} (sm{self.architecture})"
 
     def require_cuda(self, version: str, library: str) -> None:
         """Fail unless this GPU and its driver run `library`, which was built for CUDA `version`, such as "13.0"."""
         needed = int(version.partition(".")[0])
-        instead = "install the libraries for CUDA 12 as docs/install.md says, or run model.onnx on the CPU"
+        alternatives = "install the libraries for CUDA 12 as docs/install.md says, or run model.onnx on the CPU"
         if self.architecture < _OLDEST_ARCHITECTURE.get(needed, 0):
             raise UnavailableError(
                 f"{self.describe()} is too old for {library}: CUDA {needed} needs sm{_OLDEST_ARCHITECTURE[needed]} "
-                f"or later. Use a newer GPU, {instead}."
+                f"or later. Use a newer GPU, {alternatives}."
             )
         major, minor = divmod(int(call("cuDriverGetVersion")) // 10, 100)
         if major < needed:
             release = f" to {_OLDEST_DRIVER[needed]} or later" if needed in _OLDEST_DRIVER else ""
             raise UnavailableError(
                 f"The NVIDIA driver is too old: it runs CUDA {major}.{minor}, and {library} needs CUDA {needed}. "
-                f"Upgrade the driver{release}, {instead}."
+                f"Upgrade the driver{release}, {alternatives}."
             )
 
     def free_bytes(self) -> int:

@@ -16,17 +16,21 @@ from .driver import Device, bindings, call
 from .graphs import CAPTURE_LOCK
 from .resources import CudaResources, wait_for_stream
 
-_LEGACY_STREAM = 1  # CUDA's handle for the default stream.
+_LEGACY_STREAM = 1  # This is CUDA's handle for its default stream.
 
-# Reclaiming the memory that callers have dropped needs a wait for the whole device, so it is put off until there is
-# this much of it.
+# Reusing the blocks that callers have released needs a wait for the whole device. That wait is put off until there are
+# this many such blocks, or this many bytes in them.
 RECLAIM_BLOCKS = 16
 RECLAIM_BYTES = 128 * 2**20
-MAX_SPARE_BYTES = 256 * 2**20  # Beyond this, the spare blocks are freed when none has the size that is needed.
+# When no spare block has the size that is needed, all spare blocks are freed if together they exceed this size.
+MAX_SPARE_BYTES = 256 * 2**20
 
 
 class GpuMemory:
-    """The `Memory` protocol on a GPU. It uses another stream than the network does, so it never waits for a run."""
+    """Allocates and copies arrays on a GPU, as `runtime.arrays.Memory` specifies.
+
+    Its CUDA stream is not the stream that runs the network, so a copy never waits for a run.
+    """
 
     def __init__(self, resources: CudaResources, stream: int) -> None:
         self.gpu, self._stream = resources.device, stream
@@ -35,10 +39,13 @@ class GpuMemory:
         self._filled, self._lock = resources.event(), threading.Lock()
 
     def borrow(self, array: object, stream: int | None = None) -> StridedArray:
-        """View another library's array, and make `stream` (by default our own) wait for the kernels that fill it."""
+        """View another library's array, and make `stream` wait for the kernels that fill the array.
+
+        `stream` defaults to the CUDA stream that this object copies on.
+        """
         stream = stream or self._stream
         with self._lock, self.gpu:
-            # An array that names no stream was filled on the default one.
+            # Also wait for CUDA's default stream, which is what fills an array whose interface names no stream.
             wait_for_stream(self._filled, _LEGACY_STREAM, stream)
             return borrow(array, self.gpu, stream)
 
@@ -61,7 +68,7 @@ class GpuMemory:
             call("cuStreamSynchronize", self._stream)
 
     def read_rows(self, frames: DeviceArray, count: int) -> np.ndarray:
-        """Copy `count` evenly spaced rows of each frame to the host."""
+        """Copy `count` evenly spaced rows of each square RGB frame to the host."""
         size = frames.shape[1]
         rows = np.empty((len(frames), count, size, 3), np.uint8)
         row_bytes = size * 3
@@ -96,41 +103,43 @@ class Lease:
 class Recycler:
     """An allocator that reuses blocks, so that a steady series of calls allocates no GPU memory.
 
-    A caller may drop an array before its kernels, on streams unknown to us, have read it. So a block that a caller has
-    had is reused only after a wait for the whole device. The blocks that only we use are idle when we drop them.
+    The application may release an array while its kernels are still reading it, on CUDA streams unknown to us. So a
+    block that was returned to the application is reused only after a wait for the whole device. A block that only the
+    engine used is idle when it is released, and is reused at once.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._lock = threading.Lock()
         self._closed = False
-        self._dropped: deque[_Block] = deque()  # The garbage collector appends to this, and must not take the lock.
+        self._released: deque[_Block] = deque()  # The garbage collector appends here, so it must work without the lock.
         self._maybe_in_use: list[_Block] = []
-        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # Addresses for each size.
+        self._spare: defaultdict[int, list[int]] = defaultdict(list)  # It maps a size to the addresses of idle blocks.
 
     def take(self, size: int, for_caller: bool) -> Lease:
+        """Lease a block of `size` bytes. Set `for_caller` if the application will receive it."""
         size = max(size, 1)
         with self._lock:
-            while self._dropped:
-                block = self._dropped.popleft()
+            while self._released:
+                block = self._released.popleft()
                 if block.for_caller:
                     self._maybe_in_use.append(block)
                 else:
                     self._spare[block.size].append(block.address)
             address = self._spare[size].pop() if self._spare[size] else self._reclaim_or_allocate(size)
         lease = Lease(address)
-        weakref.finalize(lease, self._drop, _Block(address, size, for_caller)).atexit = False  # type: ignore[misc]
+        weakref.finalize(lease, self._release, _Block(address, size, for_caller)).atexit = False  # type: ignore[misc]
         return lease
 
     def close(self) -> None:
-        """Free what is not leased. The rest is freed as it is dropped."""
+        """Free every block that is not leased. From now on, a leased block is freed as soon as it is released."""
         with self._lock:
             self._closed = True
-            self._dropped += self._maybe_in_use
-            self._dropped += (_Block(address, size, False) for size, spare in self._spare.items() for address in spare)
+            self._released += self._maybe_in_use
+            self._released += (_Block(address, size, False) for size, spare in self._spare.items() for address in spare)
             self._maybe_in_use.clear()
             self._spare.clear()
-        self._free_dropped()
+        self._free_released()
 
     def _reclaim_or_allocate(self, size: int) -> int:
         waiting = self._maybe_in_use
@@ -143,18 +152,18 @@ class Recycler:
                 waiting.clear()
             if self._spare[size]:
                 return self._spare[size].pop()
-            if sum(other * len(spare) for other, spare in self._spare.items()) > MAX_SPARE_BYTES:
+            if sum(block_size * len(spare) for block_size, spare in self._spare.items()) > MAX_SPARE_BYTES:
                 while self._spare:
                     for address in self._spare.popitem()[1]:
                         call("cuMemFree", address)
             return int(call("cuMemAlloc", size))
 
-    def _drop(self, block: _Block) -> None:
-        self._dropped.append(block)
+    def _release(self, block: _Block) -> None:
+        self._released.append(block)
         if self._closed:
-            self._free_dropped()
+            self._free_released()
 
-    def _free_dropped(self) -> None:
-        with self._device, suppress(IndexError):  # Another thread may take the last one.
+    def _free_released(self) -> None:
+        with self._device, suppress(IndexError):  # Another thread may empty the queue at any time.
             while True:
-                call("cuMemFree", self._dropped.popleft().address)
+                call("cuMemFree", self._released.popleft().address)

@@ -1,7 +1,7 @@
-"""The two resizes around the network, for frames in GPU memory.
+"""Resizes frames in GPU memory to the network's size, and its maps back to the frames' size.
 
-PyTorch's bilinear resize samples where OpenCV's INTER_LINEAR does, reads any strides, needs no compiling for a new
-size, and keeps its working memory for the next frame.
+PyTorch does the work, because its bilinear resize samples where OpenCV's INTER_LINEAR does, reads any strides, needs no
+compiling for a new size, and keeps its working memory for the next frame.
 """
 
 import functools
@@ -22,39 +22,42 @@ from .memory import GpuMemory
 
 
 class GpuResizer:
-    """The `Resizer` protocol on a GPU. A resize is complete when it returns, so a decoder may reuse its frame."""
+    """A `runtime.live.Resizer` on a GPU. Each resize is complete on return, so a decoder may reuse its frame."""
 
     def __init__(self, memory: GpuMemory) -> None:
         self._memory = memory
 
-    def to_network(self, given: object, size: int) -> tuple[DeviceArray, tuple[int, ...]]:
-        # Borrow the frame while PyTorch's current stream is still the caller's, because that stream may be filling it.
-        frame = self._memory.borrow(given, _stream(self._memory.gpu.index).cuda_stream)
+    def to_network(self, array: object, size: int) -> tuple[DeviceArray, tuple[int, ...]]:
+        # Borrow the frame before switching CUDA streams, because the caller's current stream may still be filling it.
+        frame = self._memory.borrow(array, _stream(self._memory.gpu.index).cuda_stream)
         check_frame_layout(frame.dtype, frame.shape)
         pixels = self._memory.empty((size, size, 3), np.uint8)
-        with _working_on(self._memory.gpu):
-            resized = _bilinear(_read(frame).permute(2, 0, 1).float(), (size, size))
+        with _on_resize_stream(self._memory.gpu):
+            resized = _bilinear(_frame_as_tensor(frame).permute(2, 0, 1).float(), (size, size))
             _as_tensor(pixels).copy_(resized.round_().permute(1, 2, 0))
         return pixels, frame.shape[:2]
 
     def to_frame(self, result: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
         resized = self._memory.empty(shape, for_caller=True)
-        with _working_on(self._memory.gpu):
-            # Interpolation can exceed 1 by a rounding error.
+        with _on_resize_stream(self._memory.gpu):
+            # Clamp the map, because interpolation can exceed 1 by a rounding error.
             torch.clamp(_bilinear(_as_tensor(result)[None], shape)[0], max=1, out=_as_tensor(resized))
         return resized
 
 
-def _bilinear(planes: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return F.interpolate(planes[None], shape, mode="bilinear", align_corners=False)[0]
+def _bilinear(channels: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return F.interpolate(channels[None], shape, mode="bilinear", align_corners=False)[0]
 
 
-def _read(frame: StridedArray) -> Tensor:
-    """Convert a frame to a tensor. PyTorch has no negative strides, as in `bgr[..., ::-1]`, so those are flipped."""
-    backwards = [axis for axis, stride in enumerate(frame.strides) if stride < 0]
-    start = frame.address + sum(frame.strides[axis] * (frame.shape[axis] - 1) for axis in backwards)
+def _frame_as_tensor(frame: StridedArray) -> Tensor:
+    """Convert a frame to a tensor.
+
+    PyTorch has no negative strides, as in `bgr[..., ::-1]`, so such an axis is read forwards and then flipped.
+    """
+    reversed_axes = [axis for axis, stride in enumerate(frame.strides) if stride < 0]
+    start = frame.address + sum(frame.strides[axis] * (frame.shape[axis] - 1) for axis in reversed_axes)
     tensor = _as_tensor(replace(frame, address=start, strides=tuple(map(abs, frame.strides))))
-    return tensor.flip(backwards) if backwards else tensor
+    return tensor.flip(reversed_axes) if reversed_axes else tensor
 
 
 def _as_tensor(array: DeviceArray | StridedArray) -> Tensor:
@@ -63,12 +66,13 @@ def _as_tensor(array: DeviceArray | StridedArray) -> Tensor:
 
 @functools.cache
 def _stream(index: int) -> torch.cuda.Stream:
-    """All engines on a GPU share this stream, because PyTorch caches memory separately for each stream."""
+    """Return the CUDA stream for this GPU's resizes. Engines share it, as PyTorch caches memory for each stream."""
     return torch.cuda.Stream(index)
 
 
 @contextmanager
-def _working_on(gpu: Device) -> Iterator[None]:
+def _on_resize_stream(gpu: Device) -> Iterator[None]:
+    """Run PyTorch's work on the stream for resizes, and wait for that work at the end."""
     with gpu, torch.cuda.stream(_stream(gpu.index)):
         try:
             yield

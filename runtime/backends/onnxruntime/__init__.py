@@ -1,4 +1,4 @@
-"""ONNX Runtime, on the CPU or on CUDA."""
+"""The back end that runs ONNX files with ONNX Runtime, on the CPU or on CUDA."""
 
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ __all__ = ["cpu_runner", "cpu_session", "has_cuda", "on_cpu", "on_gpu"]
 
 
 def on_cpu(spec: Spec, model: bytes, threads: int | None, as_written: bool, name: str) -> CpuRunner:
-    """As `cpu_runner`, but a graph that was made for a GPU has its FP16 layers converted to FP32 first."""
+    """Open an ONNX file's content with `cpu_runner`, after converting any FP16 layers meant for a GPU to FP32."""
     if spec.precision != "fp32" and not spec.cpu_only:
         from .fp32 import in_fp32
 

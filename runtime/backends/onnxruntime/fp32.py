@@ -1,6 +1,7 @@
 """Converting an FP16 graph to FP32 for a CPU.
 
-ONNX Runtime would convert it too, but only after it has chosen its kernels, so it would not use its fast convolutions.
+ONNX Runtime can convert the graph itself, but does that only after it has chosen an implementation for each node. It
+would then not use its fast FP32 convolutions.
 """
 
 import numpy as np
@@ -14,7 +15,7 @@ _FLOAT, _HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
 def in_fp32(content: bytes, name: str = "The graph") -> bytes:
-    """Convert the content of an ONNX file. `name` stands for the file in error messages."""
+    """Return an ONNX file's content, converted to FP32. `name` stands for the file in error messages."""
     try:
         model = ir.from_proto(onnx.load_model_from_string(content))
     except (DecodeError, ir.serde.SerdeError) as error:

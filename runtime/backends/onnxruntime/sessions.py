@@ -13,10 +13,10 @@ from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 
 CUDA = "CUDAExecutionProvider"
-# This does not advise --force-reinstall, which would install a later cuDNN than the one that PyTorch needs.
+# The advice avoids --force-reinstall, which would install a later cuDNN than PyTorch needs.
 REINSTALL_CUDNN = "Run pip uninstall nvidia-cudnn-cu13, then install the gpu extra again."
 
-# Patterns in ONNX Runtime's messages that show a problem of the machine, each with the cause and the fix.
+# If an error message matches one of these patterns, the machine is at fault. Each value states the cause and the fix.
 _MACHINE_PROBLEMS = {
     r"cudnn is (not |un)available|libcudnn|cudnn\w*64_\d|CUDNN_STATUS_SUBLIBRARY": (
         f"cuDNN 9 is missing or broken. {REINSTALL_CUDNN}"
@@ -43,7 +43,7 @@ def explained(action: str) -> Iterator[None]:
     """Turn a failure of ONNX Runtime into one line with the cause and the fix. `action` is "load" or "run"."""
     try:
         yield
-    except Exception as error:  # Its errors share no base class.
+    except Exception as error:  # ONNX Runtime's errors share no base class.
         message = " ".join(str(error).split())
         # The cause is buried among source files and C++ signatures, so the whole message is quoted.
         failure = f"ONNX Runtime cannot {action} the engine ({message.rstrip('. ')})."
@@ -63,7 +63,7 @@ def session_options() -> Any:
 
 def new_session(model: bytes, options: Any, provider: Any, disabled_optimizers: Sequence[str] = ()) -> Any:
     ort = require("onnxruntime")
-    # The variable has no effect if the application imported ONNX Runtime before we set it.
+    # Turn telemetry off here too, because the variable has no effect if the application imported ONNX Runtime first.
     if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         ort.disable_telemetry_events()
     with explained("load"):
@@ -73,23 +73,26 @@ def new_session(model: bytes, options: Any, provider: Any, disabled_optimizers: 
 
 
 def cpu_session(model: bytes, threads: int | None = None, as_written: bool = False, int8: bool = False) -> Any:
-    """With `as_written`, the graph runs without any optimisation. `int8` says that it has quantised layers."""
+    """Create a session on the CPU.
+
+    With `as_written`, the graph runs without any optimisation. `int8` says that the graph has quantised layers.
+    """
     ort = require("onnxruntime")
     options = session_options()
     options.intra_op_num_threads = threads or usable_cores()
-    # Idle workers would otherwise keep spinning after a run, on cores that the codecs need.
+    # Idle workers would otherwise keep spinning after a run, on cores that video decoding and encoding need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    # MatMulAddFusion would turn an INT8 linear layer into a floating-point one.
+    # MatMulAddFusion is disabled for INT8, because it would make INT8 linear layers compute in floating point.
     return new_session(model, options, "CPUExecutionProvider", ["MatMulAddFusion"] if int8 else [])
 
 
 def cpu_runner(
     spec: Spec, model: bytes, threads: int | None = None, as_written: bool = False, name: str = "The graph"
 ) -> CpuRunner:
-    """A back end on `cpu_session`. `name` stands for the file in error messages."""
+    """Return a back end that runs `model` in a `cpu_session`. `name` stands for the file in error messages."""
     session = cpu_session(model, threads, as_written, spec.precision == "int8")
     names = list(spec.outputs)
     spec.require_tensors({value.name: value.shape for value in session.get_inputs() + session.get_outputs()}, name)
@@ -98,5 +101,5 @@ def cpu_runner(
         with explained("run"):
             return dict(zip(names, session.run(names, inputs), strict=True))
 
-    # A forked process has lost the worker threads, but the calling thread then does all the work itself.
+    # The session works after a fork. The child has no worker threads, so the calling thread does all the work.
     return CpuRunner(spec, library_name(), run, works_after_fork=True)

@@ -1,4 +1,4 @@
-"""OpenVINO, on the CPU. It is faster than ONNX Runtime, and can compute in bfloat16."""
+"""The back end for ONNX files in OpenVINO on the CPU. It is faster than ONNX Runtime, and can use bfloat16."""
 
 import threading
 from collections.abc import Iterator
@@ -16,16 +16,16 @@ from .rewrites import linear_as_convolutions, use_winograd
 
 
 def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: str) -> CpuRunner:
-    """Compile an ONNX file or its content. `name` stands for the file in error messages.
+    """Return a back end for an ONNX file or its content. `name` stands for the file in error messages.
 
-    A batch runs one clip at a time, because a CPU gains nothing from a batch and fixed shapes get faster kernels.
+    A batch runs one clip at a time, because a CPU gains nothing from a batch and fixed shapes run faster.
     """
     bfloat16 = spec.bfloat16 and has_bfloat16()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
         "INFERENCE_NUM_THREADS": threads or usable_cores(),
-        "ENABLE_CPU_PINNING": False,  # Several engines or processes would all be pinned to the same cores.
+        "ENABLE_CPU_PINNING": False,  # With pinning, several engines or processes would all share the same cores.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Quantise nothing that the graph does not quantise itself.
     }
     openvino = core()
@@ -54,7 +54,7 @@ def openvino_runner(spec: Spec, model: Path | bytes, threads: int | None, name: 
 
 
 def _shapes(graph: Any, spec: Spec) -> dict[str, list[int | None]]:
-    """The shapes of the graph's inputs and outputs. Where one has several names, the metadata's name is used."""
+    """Return the shapes of the graph's inputs and outputs by name. Of a tensor's names, the one in `spec` is used."""
     expected = spec.inputs | spec.outputs
     shapes = {}
     for port in (*graph.inputs, *graph.outputs):
@@ -69,6 +69,7 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        cause = str(error).strip().rpartition("\n")[2][:300].rstrip(". ")  # The lines before it name source files.
+        # The message's last line has the cause. Its earlier lines only name source files.
+        cause = str(error).strip().rpartition("\n")[2][:300].rstrip(". ")
         fix = NO_MEMORY if is_out_of_memory(error) else 'Copy or export it again, or give library="onnxruntime".'
         raise BackendError(f"OpenVINO cannot {action} the engine ({cause}). {fix}") from error

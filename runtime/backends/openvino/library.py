@@ -10,7 +10,7 @@ from ...errors import BackendError, require
 from ...forks import after_fork, never_free
 
 _TELEMETRY = "openvino_telemetry"
-_inherited = False  # Whether OpenVINO was started in a parent process, before the fork that made this one.
+_inherited = False  # This is true in a forked process whose parent had already started OpenVINO.
 
 
 @functools.cache
@@ -21,14 +21,14 @@ def installed() -> bool:
 @functools.cache
 def openvino() -> ModuleType:
     """Import OpenVINO with its telemetry package hidden. Otherwise the import would report usage over the network."""
-    earlier = sys.modules.get(_TELEMETRY)
+    already_imported = sys.modules.get(_TELEMETRY)
     sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
     try:
         return require("openvino")
     finally:
         sys.modules.pop(_TELEMETRY, None)
-        if earlier:
-            sys.modules[_TELEMETRY] = earlier
+        if already_imported:
+            sys.modules[_TELEMETRY] = already_imported
 
 
 @functools.cache
@@ -37,6 +37,7 @@ def _core() -> Any:
 
 
 def core() -> Any:
+    """Return the process's one OpenVINO `Core`, or raise an error if a fork has made it unusable."""
     if _inherited:
         raise BackendError(
             "OpenVINO was in use when this process was forked, and would hang. "
@@ -46,7 +47,7 @@ def core() -> Any:
 
 
 @after_fork
-def _inherit() -> None:
+def _disable_in_forked_child() -> None:
     global _inherited
     if _core.cache_info().currsize:
         never_free(_core())
@@ -64,12 +65,15 @@ def library_name() -> str:
 def has_bfloat16() -> bool:
     """Whether OpenVINO can be used, and this CPU computes in bfloat16 (with AVX512_BF16, or AMX).
 
-    OpenVINO's list of capabilities has BF16 even on CPUs that can only convert it, such as Arrow Lake. Its default
-    precision is bfloat16 only where the CPU computes in it.
+    This asks for OpenVINO's default precision, which is bfloat16 only on such a CPU. OpenVINO's list of capabilities is
+    no guide, because it has BF16 even on CPUs that can only convert to bfloat16, such as Arrow Lake.
     """
     return usable() and core().get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino().Type.bf16
 
 
 def is_known_to_have_vnni() -> bool:
-    """OpenVINO does not report the VNNI instructions for INT8, but every CPU for which it lists BF16 has them."""
+    """Whether this CPU certainly has the VNNI instructions, which speed up INT8.
+
+    OpenVINO does not report VNNI, but every CPU for which it lists BF16 has VNNI too.
+    """
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

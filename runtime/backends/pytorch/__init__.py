@@ -1,4 +1,4 @@
-"""A PyTorch program (`model.pt2`), for GPUs without TensorRT. It also runs on a CPU."""
+"""The back end that runs an exported PyTorch program (`model.pt2`), on a GPU without TensorRT or on a CPU."""
 
 import logging
 from collections.abc import Callable
@@ -22,7 +22,11 @@ from .gpu_support import LIBRARY, TorchProgram, explained, require_torch_cuda
 
 
 def open_pt2(path: Path, device: str | None, inductor: bool = False) -> Backend:
-    """On a GPU, cuDNN fuses the convolutions. With `inductor`, torch.compile does, after minutes of tuning."""
+    """Open a .pt2 file on `device`. If `device` is None, use a GPU where possible, and otherwise the CPU.
+
+    On a GPU, cuDNN fuses each convolution with its ReLU. With `inductor`, torch.compile optimises the program instead,
+    which takes minutes of tuning.
+    """
     spec = read_spec(path)
     on_cpu = partial(_on_cpu, path, spec)
     on_gpu = partial(_on_gpu, path, spec, gpu_index(device), inductor)
@@ -49,7 +53,7 @@ def _on_gpu(path: Path, spec: Spec, index: int, inductor: bool) -> Backend:
 
 
 def _load_verified(path: Path, spec: Spec) -> fx.GraphModule:
-    """Load the program, and verify that its inputs and outputs are those in the file's metadata."""
+    """Load the program, and verify that its inputs and outputs match the file's metadata."""
     module = load_module(path)
     spec.require_tensors(_shapes(module.graph, spec), str(path))
     return module
@@ -67,7 +71,7 @@ def load_module(path: Path) -> fx.GraphModule:
             f"{path} is damaged, or from a newer PyTorch than {torch.__version__} ({first_line(error)}). "
             "Export it again."
         ) from error
-    # These assertions demand the data type and device of the export, although the program works with any.
+    # Remove PyTorch's assertions of the export's data type and device, because the program works with any.
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)
     module.recompile()
@@ -75,14 +79,14 @@ def load_module(path: Path) -> fx.GraphModule:
 
 
 def _shapes(graph: fx.Graph, spec: Spec) -> dict[str, torch.Size]:
-    """The shapes of the program's inputs and outputs. They have no names, so they take the metadata's in order."""
+    """Return the shapes of the program's inputs and outputs. They are unnamed, so they take the names in `spec`."""
     nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
     names = chain(spec.inputs, spec.outputs, repeat("unexpected"))
     return {name: node.meta["val"].shape for name, node in zip(names, nodes, strict=False)}
 
 
 def eager_runner(module: Callable[..., tuple[Tensor, ...]], spec: Spec, device: str = "cpu") -> CpuRunner:
-    """A back end that simply calls `module` on `device`, with its inputs and outputs in host memory."""
+    """Return a back end that calls `module` on `device`, with its inputs and outputs in host memory."""
 
     @torch.no_grad()
     def run(inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -25,7 +25,7 @@ _CONV_DEFAULTS = {
 def conv_relu(
     skip: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
-    """Compute relu(conv(x) + skip)."""
+    """Compute relu(conv(x) + skip), in one cuDNN call if `x` is on a GPU."""
     if not x.is_cuda:
         y = F.conv2d(x, weight, bias, tuple(stride), tuple(padding))
         return (y if skip is None else y.add_(skip)).relu_()
@@ -36,7 +36,7 @@ def conv_relu(
 
 
 def fuse_convolutions(module: fx.GraphModule) -> fx.GraphModule:
-    """Rewrite the module in place. Any pattern that `conv_relu` would not compute exactly is left as it is."""
+    """Replace convolutions and their ReLUs by `conv_relu`, in place, wherever that computes exactly the same."""
     graph = module.graph
     for relu in [node for node in graph.nodes if node.target in _RELUS]:
         add = relu.args[0] if _has_one_user(relu.args[0], _ADDS) else None
@@ -60,16 +60,16 @@ def _has_one_user(node: object, targets: tuple[object, ...]) -> bool:
 
 
 def _dense_arguments(conv: fx.Node) -> tuple[Any, ...] | None:
-    """The arguments for `conv_relu`, or None for a grouped or dilated convolution, which is faster unfused."""
-    given: dict[str, Any] = _CONV_DEFAULTS | dict(zip(_CONV_DEFAULTS, conv.args, strict=False)) | dict(conv.kwargs)
-    dense = given["groups"] == 1 and set(given["dilation"]) == {1}
-    if not dense or conv.meta["val"].ndim != 4 or not len(given["stride"]) == len(given["padding"]) == 2:
+    """Return the arguments for `conv_relu`, or None for a grouped or dilated convolution, which is faster unfused."""
+    arguments: dict[str, Any] = _CONV_DEFAULTS | dict(zip(_CONV_DEFAULTS, conv.args, strict=False)) | dict(conv.kwargs)
+    dense = arguments["groups"] == 1 and set(arguments["dilation"]) == {1}
+    if not dense or conv.meta["val"].ndim != 4 or not len(arguments["stride"]) == len(arguments["padding"]) == 2:
         return None
-    return tuple(given[name] for name in ("input", "weight", "bias", "stride", "padding"))
+    return tuple(arguments[name] for name in ("input", "weight", "bias", "stride", "padding"))
 
 
 def _is_residual(add: fx.Node) -> bool:
-    """Whether it adds a second tensor of the same shape and type, unscaled. cuDNN neither broadcasts nor converts."""
+    """Whether `add` sums two different tensors of one shape and type, unscaled. cuDNN can fuse no other addition."""
     conv, skip = add.args[:2]
     if add.kwargs or not isinstance(conv, fx.Node) or not isinstance(skip, fx.Node) or skip is conv:
         return False
@@ -82,7 +82,10 @@ def _is_residual(add: fx.Node) -> bool:
 
 
 def _writes_between(conv: fx.Node, relu: fx.Node, add: fx.Node | None) -> bool:
-    """Whether an in-place operation could change the inputs before the ReLU, where the fused call will run."""
+    """Whether an in-place operation lies between the convolution and the ReLU.
+
+    The fused call runs at the ReLU's position, so such an operation could change the convolution's inputs first.
+    """
     node = conv.next
     while node is not relu:
         if node is not add and isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:

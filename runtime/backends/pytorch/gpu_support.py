@@ -17,7 +17,8 @@ from ...errors import BackendError, UnavailableError, first_line
 from ...spec import Spec, TensorSpec
 
 LIBRARY = f"PyTorch {torch.__version__}"
-_WARM_UP_RUNS = 3  # In these, cuDNN and torch.compile choose their kernels, which cannot be done while recording.
+# cuDNN and torch.compile choose their GPU kernels in these first runs, which they cannot do during a graph capture.
+_WARM_UP_RUNS = 3
 
 
 def require_torch_cuda(index: int = 0) -> None:
@@ -53,7 +54,7 @@ def explained() -> Iterator[None]:
 def full_precision_settings() -> Iterator[None]:
     """Let cuDNN pick its fastest kernels, with TF32 and autocast off, and then restore the application's settings.
 
-    The settings belong to the whole process, so a lock makes engines take turns. This does not use `cudnn.flags`, which
+    The settings belong to the whole process, so a lock makes engines take turns. `cudnn.flags` is avoided, because it
     raises an error once an application has set `fp32_precision`.
     """
     cudnn: Any = torch.backends.cudnn
@@ -67,8 +68,10 @@ def full_precision_settings() -> Iterator[None]:
         override(cudnn, "enabled", True)
         override(cudnn, "benchmark", True)
         override(cudnn, "deterministic", False)
-        # TF32 has older switches and newer ones. Reading an older one raises an error whenever the two disagree, and
-        # torch.compile reads them. So use the older ones first, unless the application has made them unreadable.
+        # PyTorch has old switches for TF32 (`allow_tf32`, the matmul precision) and new ones (`fp32_precision`).
+        # Reading an old switch raises an error if it disagrees with the new ones, and torch.compile reads the old
+        # switches. So set the old switches first, which updates both kinds, unless the application has already made
+        # them disagree.
         with suppress(RuntimeError):
             override(cudnn, "allow_tf32", False)
         with suppress(RuntimeError):
@@ -83,7 +86,10 @@ def full_precision_settings() -> Iterator[None]:
 
 
 class TorchProgram:
-    """PyTorch records its own CUDA graphs, because its memory allocator must know about the recording."""
+    """The `Program` that runs a PyTorch module.
+
+    PyTorch captures the CUDA graphs itself, because its memory allocator must know about each capture.
+    """
 
     library = LIBRARY
 
@@ -94,7 +100,7 @@ class TorchProgram:
         self._stream = torch.cuda.ExternalStream(stream, resources.device.index)
         # The current stream may still be copying the weights to the GPU.
         self._stream.wait_stream(torch.cuda.current_stream(resources.device.index))
-        self._memory = torch.cuda.graph_pool_handle()
+        self._graph_memory_pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         resources.callback(self._release)
 
@@ -119,15 +125,15 @@ class TorchProgram:
             return enqueue
         for _ in range(_WARM_UP_RUNS):
             enqueue()
-        return record_or_enqueue(self._stream.cuda_stream, partial(self._record, batch, enqueue), enqueue)
+        return record_or_enqueue(self._stream.cuda_stream, partial(self._capture, batch, enqueue), enqueue)
 
-    def _record(self, batch: int, enqueue: Launch) -> Launch:
-        # This avoids `torch.cuda.graph`, which waits for the whole device and leaves our stream current if it fails.
+    def _capture(self, batch: int, enqueue: Launch) -> Launch:
+        # Avoid `torch.cuda.graph`, which waits for the whole device, and leaves our CUDA stream current if it fails.
         graph = torch.cuda.CUDAGraph()
         self._stream.synchronize()
         with torch.cuda.stream(self._stream):
-            torch.cuda.empty_cache()  # Free the warm-up runs' memory, because the graph allocates its own.
-            graph.capture_begin(self._memory, capture_error_mode="relaxed")
+            torch.cuda.empty_cache()  # Free the warm-up runs' memory, because the graph allocates from a separate pool.
+            graph.capture_begin(self._graph_memory_pool, capture_error_mode="relaxed")
             try:
                 enqueue()
             finally:
