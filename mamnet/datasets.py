@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import cv2
@@ -15,6 +16,7 @@ from .labels import flat_tone_fraction
 _IMAGES = re.compile(r"(^|[-_ ])(imgs?|(jpeg)?images?|frames?)$", re.IGNORECASE)
 _MASKS = re.compile(r"(^|[-_ ])(gt|gt_object_level|masks?|labels?|annotations?(_unsupervised)?)$", re.IGNORECASE)
 _SPLITS = re.compile(r"train|val|valid|validation|test", re.IGNORECASE)
+_VALIDATION_NAMES = ("val", "valid", "validation")
 _RESOLUTIONS = ("480p", "Full-Resolution", "1080p")
 
 
@@ -37,7 +39,7 @@ def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]
 
     Args:
         root: The data set's top folder.
-        split: The split to use, such as "train" or "val". It is ignored if the data set has no splits.
+        split: The split to use, such as "train" or "val". A data set without splits is returned whole.
         need_labels: If False, a data set in DAVIS's layout may lack its annotations.
     """
     if not root.is_dir():
@@ -61,10 +63,22 @@ def find_videos(root: Path, split: str, need_labels: bool = True) -> list[Video]
     return videos
 
 
+def require_split(root: Path, split: str) -> None:
+    """Refuse a data set without splits, which `find_videos` would return whole, unless its folder is named `split`."""
+    if _has_split_lists(root) or _is_split_in_folders(root) or _is_named_after(root.resolve(), split):
+        return
+    pair = _images_and_masks(root) or _images_and_masks_by_content(root)
+    if not (pair and _is_split_in_folders(pair[0])):
+        raise InputError(f"{root} has no split {split}, nor any other. Leave --split out to score all of it.")
+
+
 def is_data_set(root: Path) -> bool:
-    """Whether the folder names under `root` are those of a labelled data set, rather than of unlabelled footage."""
-    folders = [root, *_folders(root)] if root.is_dir() else []
-    return _has_split_lists(root) or any(_images_and_masks(folder) for folder in folders)
+    """Whether the folder names under `root` belong to a labelled data set, rather than to unlabelled footage."""
+    if not root.is_dir():
+        return False
+    if _has_split_lists(root) or any(map(_images_and_masks, [root, *_folders(root)])):
+        return True
+    return _is_split_in_folders(root) and any(map(is_data_set, _folders(root)))
 
 
 def _has_split_lists(root: Path) -> bool:
@@ -72,7 +86,7 @@ def _has_split_lists(root: Path) -> bool:
 
 
 def is_set_of_videos(root: Path) -> bool:
-    """Whether each labelled video has its own folder in `root`, so that other footage may lie beside them."""
+    """Whether each labelled video is a folder directly in `root`, so that other footage may lie beside the videos."""
     return not (_images_and_masks(root) or _has_split_lists(root) or _is_split_in_folders(root))
 
 
@@ -85,22 +99,34 @@ def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def _is_split_in_folders(root: Path) -> bool:
-    """Whether the folders in `root` are splits, like `train` and `valid`. DAVIS also has a video named `train`."""
+    """Whether the folders in `root` are splits, like `train` and `valid`, and not videos.
+
+    One folder's name proves little, because DAVIS has a video named `train`.
+    """
     folders = _folders(root)
-    is_video = any((folder / "GT_object_level").is_dir() for folder in folders)
     splits = [folder for folder in folders if _SPLITS.fullmatch(folder.name)]
-    return bool(splits) and not is_video and (splits == folders or all((f / "JPEGImages").is_dir() for f in splits))
+    if len(splits) > 1 and any(folder.name.lower() in _VALIDATION_NAMES for folder in splits):
+        return True
+    if not splits or any((folder / "GT_object_level").is_dir() for folder in folders):
+        return False
+    others = (folder for folder in folders if folder not in splits)
+    return all((folder / "JPEGImages").is_dir() for folder in splits) or not any(map(_has_images, others))
+
+
+def _is_named_after(folder: Path, split: str) -> bool:
+    return folder.name.lower() in (_VALIDATION_NAMES if split == "val" else (split.lower(),))
 
 
 def _split_folder(root: Path, split: str) -> Path:
-    """Return the folder of that split. If there is only one folder, it is used whatever its name."""
-    names = ("val", "valid", "validation") if split == "val" else (split,)
     folders = _folders(root)
     for folder in folders:
-        if folder.name.lower() in names or folder.name == split or len(folders) == 1:
+        if _is_named_after(folder, split):
             return folder
     present = ", ".join(folder.name for folder in folders)
-    raise InputError(f"{root} has no folder for the split {split}, only {present}. Choose one of those.")
+    raise InputError(
+        f"{root} has no folder for the split {split}, only {present}. "
+        "Add that split, or choose another by its path or with mam-eval's --split."
+    )
 
 
 def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
@@ -116,11 +142,10 @@ def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
 
 def _images_and_masks_by_content(root: Path) -> tuple[Path, Path] | None:
     """Return the two subfolders as (images, masks), whatever their names. Masks have only a few distinct values."""
-    trees = _folders(root)
+    trees = list(islice(filter(_has_images, _folders(root)), 3))
     if len(trees) != 2 or any(_images_and_masks(tree) for tree in trees):
         return None
-    first_folders = [next(_image_folders(tree), None) for tree in trees]
-    is_mask = [folder and _looks_like_mask(list_images(folder)[0]) for folder in first_folders]
+    is_mask = [_looks_like_mask(list_images(next(_image_folders(tree)))[0]) for tree in trees]
     if is_mask == [False, True]:
         return trees[0], trees[1]
     return (trees[1], trees[0]) if is_mask == [True, False] else None
@@ -128,6 +153,10 @@ def _images_and_masks_by_content(root: Path) -> tuple[Path, Path] | None:
 
 def _looks_like_mask(image: Path) -> bool:
     return flat_tone_fraction(decode(image, cv2.IMREAD_GRAYSCALE)) > 0.9
+
+
+def _has_images(tree: Path) -> bool:
+    return any(_image_folders(tree))
 
 
 def _image_folders(tree: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -140,7 +169,7 @@ def _image_folders(tree: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
 
 
 def _parallel_trees(root: Path, frames: Path, labels: Path, split: str) -> list[Video]:
-    """Images directly in `frames` are stills. Otherwise, each folder under it that contains images is a video."""
+    """List two trees of one shape. Images directly in `frames` are stills, and each subfolder of images is a video."""
     if _is_split_in_folders(frames) and not list_images(frames):
         frames, labels = _split_folder(frames, split), _split_folder(labels, split)
     if list_images(frames) or not _folders(frames):
@@ -151,7 +180,7 @@ def _parallel_trees(root: Path, frames: Path, labels: Path, split: str) -> list[
     names = [folder.relative_to(frames) for folder in _image_folders(frames)]
     for folder in _image_folders(labels):
         if folder.relative_to(labels) not in names:
-            raise InputError(f"The labels in {folder} have no frames under {frames}. Add those or remove the labels.")
+            raise InputError(f"The labels in {folder} have no frames under {frames}. Add them or remove the labels.")
     return [_video(name.as_posix(), frames / name, labels / name) for name in names]
 
 
@@ -189,7 +218,7 @@ def _stills(whole: Video, labels_folder: Path) -> list[Video]:
 
 
 def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
-    """DAVIS has a folder for each resolution and a list for each split. Data sets modelled on it may lack both."""
+    """List a data set in DAVIS's layout. Its folders for resolutions and its lists of splits may both be absent."""
     pair = _images_and_masks(root) or (root / "JPEGImages", root / "Annotations")
     resolution = next((name for name in _RESOLUTIONS if (pair[0] / name).is_dir()), "")
     frames, labels = (tree / resolution for tree in pair)
@@ -213,7 +242,10 @@ def _davis(root: Path, split: str, need_labels: bool) -> list[Video]:
 
 
 def _listed_videos(listing: Path) -> list[str]:
-    """Each line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since DAVIS-2017, a video's name."""
+    """Return the names of the videos in a split's list.
+
+    Each line is "/JPEGImages/480p/<video>/<frame>.jpg /Annotations/..." or, since DAVIS-2017, a video's name.
+    """
     text = listing.read_text(encoding="utf-8-sig", errors="replace")
     if "\ufffd" in text or "\0" in text:
         raise InputError(f"{listing} is not UTF-8 text: it may be UTF-16 or a Windows code page. Save it as UTF-8.")

@@ -1,16 +1,29 @@
-"""Helpers for caches on disk: file names that change with their inputs, and a check for free space."""
+"""Helpers for caches on disk: ways to tell that a file has changed, and a check for free space."""
 
 import hashlib
 import shutil
+import zlib
 from pathlib import Path
 
 from runtime.errors import InputError
+
+_BLOCK_BYTES, _MAX_BLOCKS = 2**20, 64
 
 
 def file_identity(file: Path) -> tuple[str, int, int]:
     """Return the file's path, size and modification time, which together change whenever the file does."""
     stat = file.stat()
     return str(file.resolve()), stat.st_size, stat.st_mtime_ns
+
+
+def content_checksum(file: Path) -> tuple[int, int]:
+    """Return the file's size and CRC-32, which survive a move or a copy. A file above 64 MiB is only sampled."""
+    size, checksum = file.stat().st_size, 0
+    with file.open("rb") as reader:
+        for start in range(0, size, max(_BLOCK_BYTES, size // _MAX_BLOCKS)):
+            reader.seek(start)
+            checksum = zlib.crc32(reader.read(_BLOCK_BYTES), checksum)
+    return size, checksum
 
 
 def cache_name(key: tuple[object, ...]) -> str:

@@ -7,10 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from runtime.clips import CLIP_FRAMES
+from runtime.errors import InputError
 from runtime.images import resize
 from runtime.video import reading
 
 from .datasets import Video, find_videos, is_data_set, is_set_of_videos, unlabelled_video
+from .labels import read_label
+
+# `mam-train --teacher` keeps copies of frames in a cache folder of this name. They never count as footage.
+FOOTAGE_COPIES = "footage-copies-v1"
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,19 @@ def find_sources(paths: Sequence[Path], most: int) -> list[Video | Path]:
 
 def _sources_in(path: Path) -> list[Video | Path]:
     if not is_data_set(path):
-        return _unlabelled(reading.find_inputs(path))
+        return _unlabelled(_find_inputs(path))
     sources: list[Video | Path] = [*find_videos(path, "train", need_labels=False)]
-    if is_set_of_videos(path):  # Other footage may lie beside the data set's own folders.
-        taken = {path / source.name for source in sources}
-        sources += _unlabelled([found for found in reading.find_inputs(path) if taken.isdisjoint(found.parents)])
+    if is_set_of_videos(path):  # Other footage may lie beside the folders of the labelled videos.
+        labelled_folders = {path / source.name for source in sources}
+        sources += _unlabelled([found for found in _find_inputs(path) if labelled_folders.isdisjoint(found.parents)])
     return sources
+
+
+def _find_inputs(root: Path) -> list[Path]:
+    inputs = [path for path in reading.find_inputs(root) if FOOTAGE_COPIES not in path.relative_to(root).parts]
+    if not inputs:
+        raise InputError(f"{root} holds only a training run's copies of frames. Give the footage itself.")
+    return inputs
 
 
 def _unlabelled(inputs: list[Path]) -> list[Video | Path]:
@@ -62,13 +74,17 @@ def sample_clips(source: Video | Path, count: int, size: int) -> Iterator[Sample
     clips = [[min(start + offset, last) for offset in range(CLIP_FRAMES)] for start in starts]
     labelled_clips = [clip for clip in clips if any(source.labels[index] for index in clip)]
     clips = labelled_clips or clips
-    for chosen in spread(len(clips), count):
-        pixels = np.stack([resize(reading.read_still(source.frames[index]), size, size) for index in clips[chosen]])
-        yield Sample(str(source.frames[0]), pixels, [source.labels[index] for index in clips[chosen]])
+    for number in spread(len(clips), count):
+        frames = [reading.read_still(source.frames[index]) for index in clips[number]]
+        labels = [source.labels[index] for index in clips[number]]
+        for frame, label in zip(frames, labels, strict=True):
+            if label:  # Resizing loses the frame's shape, so a label of another shape has to be refused here.
+                read_label(label, frame.shape)
+        yield Sample(str(source.frames[0]), np.stack([resize(frame, size, size) for frame in frames]), labels)
 
 
 def most_clips(source: Video | Path) -> int:
-    """Return how many clips fit into the source without overlapping. A source that is shorter than a clip gives one."""
+    """Return how many clips fit into the source without overlapping. A source shorter than a clip counts as one."""
     if isinstance(source, Path):
         return reading.count_clips(source)
     return max(len(source.frames) // CLIP_FRAMES, 1)

@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 from benchmarks.cli import eval_main
-from mamnet.datasets import find_videos, is_data_set
-from mamnet.footage import find_sources
+from mamnet.datasets import find_videos, is_data_set, require_split
+from mamnet.footage import find_sources, sample_clips
 from mamnet.labels import read_label, read_mask
 from runtime import InputError
 
-from .helpers import ball, invoke, write_image
+from .helpers import ball, fails, invoke, write_image
 from .videos import balls, write_video
 
 
@@ -69,6 +69,38 @@ def test_folders_that_are_splits_are_never_mixed(tmp_path):
         found(tmp_path, "test")
 
 
+@pytest.mark.parametrize(
+    ("frames", "masks"),
+    [("{}/JPEGImages", "{}/Annotations"), ("{}/frames", "{}/masks"), ("images/{}", "labels/{}"), ("a/{}", "b/{}")],
+)
+def test_a_missing_split_is_an_error_and_other_folders_never_mix_the_splits(tmp_path, frames, masks):
+    write_trees(tmp_path, frames.format("train"), masks.format("train"), ["seen"])
+    (tmp_path / "run/log").mkdir(parents=True)
+    with pytest.raises(InputError, match="no folder for the split val, only"):
+        found(tmp_path)
+    write_trees(tmp_path, frames.format("val"), masks.format("val"), ["unseen"])
+    write_trees(tmp_path, frames.format("more"), masks.format("more"), ["other"])
+    require_split(tmp_path, "val")
+    assert (found(tmp_path, "train"), found(tmp_path)) == ([("seen", 3, False)], [("unseen", 3, False)])
+
+
+def test_a_split_that_is_asked_for_must_exist_even_in_a_set_without_splits(tmp_path):
+    write_trees(tmp_path / "val", "frames", "masks")
+    arguments = ["--pred", tmp_path / "val/masks", "--data", tmp_path / "val"]
+    assert "has no split test" in fails(eval_main, *arguments, "--split", "test")
+    assert invoke(eval_main, *arguments, "--split", "val").exit_code == 0
+
+
+def test_footage_from_a_split_set_is_its_training_frames_and_its_labels_must_fit(tmp_path):
+    for split in ("train", "val"):
+        write_trees(tmp_path / split / f"{split}-video", "Imgs", "GT_object_level", [""])
+    (source,) = find_sources([tmp_path], 9)
+    assert source.name == "train-video"
+    write_image(source.labels[1], ball()[1].T.copy())
+    with pytest.raises(InputError, match="in the frame's shape"):
+        next(sample_clips(source, 1, 64))
+
+
 def test_mismatched_trees_are_refused_and_unlabelled_footage_is_not_a_data_set(tmp_path):
     write_trees(tmp_path / "set", "frames", "masks")
     write_image(tmp_path / "set/masks/c/0.png", ball()[1])
@@ -98,6 +130,16 @@ def test_255_beside_object_ids_is_ignored_even_in_a_frame_without_objects(tmp_pa
     np.testing.assert_array_equal(mask, ball()[1])
     np.testing.assert_array_equal(ignored, object_ids(0) == 255)
     assert not read_mask(tmp_path / "1.png").any()
+
+
+def test_255_is_ignored_in_a_label_without_background_if_its_folder_has_object_ids(tmp_path):
+    covered = object_ids(0).clip(1)
+    for t, ids in enumerate([object_ids(0), covered, np.full_like(covered, 255)]):
+        write_image(tmp_path / f"ids/{t}.png", ids)
+    np.testing.assert_array_equal(read_label(tmp_path / "ids/1.png"), [(covered < 255) * 255, covered == 255])
+    assert read_label(tmp_path / "ids/2.png").ignores_everything
+    write_image(tmp_path / "grey/0.png", ball()[1].clip(16))
+    np.testing.assert_array_equal(read_mask(tmp_path / "grey/0.png") > 128, ball()[1] > 0)
 
 
 def test_stray_dark_pixels_do_not_turn_a_white_object_into_one_to_ignore(tmp_path):
@@ -138,7 +180,7 @@ def test_a_trimap_keeps_its_white_object_and_so_do_its_neighbours(tmp_path, grey
 def test_other_folders_beside_a_set_do_not_matter(tmp_path, frames, masks, extra):
     write_trees(tmp_path, frames, masks, ["a"])
     write_image(tmp_path / extra / "a/0.png", ball()[0])
-    assert found(tmp_path) == [("a", 3, False)]
+    assert found(tmp_path, "test" if frames.startswith("test") else "val") == [("a", 3, False)]
 
 
 def test_footage_is_all_found_and_an_unlabelled_davis_gives_only_its_training_videos(tmp_path):

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,9 +21,9 @@ from mamnet.training.data import load_data
 from mamnet.training.devices import Fp32ConvOnCpu, Ranks
 from mamnet.training.lite import LiteTraining
 from mamnet.training.recipe import Settings
-from mamnet.training.teacher import Teacher, _allocate_clips
+from mamnet.training.teacher import Teacher, _allocate_clips, cleaning_up_copies
 from mamnet.training.views import FeatureCache, View
-from runtime import progress
+from runtime import InputError, progress
 from runtime.command import progress_bar
 from runtime.progress import counted
 from runtime.video.reading import read_still, sampling
@@ -78,9 +79,9 @@ def test_a_batch_holds_the_tokens_of_its_own_key_frames(data_set, lite_ckpt, tmp
     training.fill_cache(data, QUIET)
     for step in range(4):
         batch = training.batches(data, training.stages[0], (0,))[step]
-        assert (len(batch.frames), batch.undecoded) == (8 + 2 + 4, 3)
+        assert (len(batch.frames), batch.encoder_only_count) == (8 + 2 + 4, 3)
         fractions = F.avg_pool2d(batch.labels[:8, None] / 255, 16).flatten(1)
-        np.testing.assert_allclose(FeatureCache.decode(batch.tokens).amax(2)[:, 1:], fractions, atol=0.1)
+        np.testing.assert_allclose(FeatureCache.to_floats(batch.tokens).amax(2)[:, 1:], fractions, atol=0.1)
 
 
 def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
@@ -91,7 +92,7 @@ def test_the_cache_is_reused_but_never_for_a_changed_frame_or_encoder(tmp_path):
     def fill(digest):
         cache = FeatureCache(tmp_path, 32, digest)
         cache.fill([view], lambda frames: calls.append(1) or torch.full((1, 5, 1152), 1.5), QUIET)
-        assert (FeatureCache.decode(cache.read(view)) == 1.5).all()
+        assert (FeatureCache.to_floats(cache.read(view)) == 1.5).all()
         return len(calls)
 
     assert [fill("a"), fill("a"), fill("b")] == [1, 1, 2]
@@ -200,8 +201,55 @@ def test_a_fine_tuning_resumes_to_the_same_weights(lite_ckpt, tmp_path, monkeypa
     with pytest.raises(KeyboardInterrupt):
         loop.train(resumed, interrupt)
     monkeypatch.setattr(loop, "SAVE_SECONDS", 1e9)
+    moved = shutil.copytree(tmp_path / "set", tmp_path / "changed")
+    write_image(moved / "video0/GT_object_level/00000.png", ball(9)[1])
+    with pytest.raises(InputError, match="data has changed since the run"):
+        loop.train(replace(resumed, videos=(moved,)))
     assert checkpoint.digest(checkpoint.read_state(loop.train(resumed, say=lines.append))) == expected
     assert [line.split(":")[0] for line in lines if "held-out scores" in line] == ["Before", "After"]
+
+
+def test_a_teachers_run_has_its_folder_to_itself_announces_its_copies_and_leaves_none(lite_ckpt, tmp_path, monkeypatch):
+    """The output folder lies inside the footage, and the videos' names are not UTF-8."""
+    monkeypatch.setattr(loop, "load_teacher", lambda settings: Redness())
+    videos = tuple(tmp_path / os.fsdecode(b"caf\xe9-%d.mp4" % number) for number in range(2))
+    for seed, video in enumerate(videos):
+        write_video(tmp_path / "new.mp4", balls(4, seed=seed)).rename(video)
+    out, lines = tmp_path / "out", []
+    settings = Settings(out, videos=(tmp_path,), ckpt=lite_ckpt, teacher=Path("t"), size=64, epochs=0.1, batch=2)
+
+    def interrupt(step):
+        with pytest.raises(InputError, match="Another run is writing"):
+            loop.train(replace(settings, lr=1), say=lambda line: None)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(settings, interrupt, lines.append)
+    assert all(
+        "Copies of frames of your footage" in line and str(out / "cache") in line for line in (lines[0], lines[-1])
+    )
+    assert (len(list(out.rglob("*.jpg"))), list(out.rglob(".*"))) == (8, [])
+
+    write_image(out / "cache/.labels-v1/of-an-earlier-release/0.jpg", ball()[0])
+    loop.train(settings, say=lines.append)
+    assert "Resuming after step 0." in lines
+    assert sorted(path.name for path in out.rglob("*")) == ["best.pth", "state.pt"]
+    assert "videos" not in torch.load(out / "state.pt", mmap=True)["settings"]
+
+    lines.clear()
+    loop.train(settings, say=lines.append)
+    assert [("nothing was trained" in line) for line in lines] == [True]
+    write_video(tmp_path / "new.mp4", balls(4, seed=2)).replace(videos[0])
+    with pytest.raises(InputError, match="footage or the teacher has changed"):
+        loop.train(settings)
+
+
+def test_copies_stay_in_a_cache_that_the_user_chose_and_are_announced(footage, tmp_path):
+    settings, lines = Settings(tmp_path / "out", videos=(footage,), size=64, cache=tmp_path / "cache"), []
+    with cleaning_up_copies(settings, lines.append):
+        clips = Teacher(Redness(), settings, CPU).label_footage(0, QUIET)
+    assert clips[0].frames[0].is_file()
+    assert f"remain in {clips[0].frames[0].parents[1]}." in lines[0]
 
 
 @pytest.mark.parametrize(("videos", "kept", "held"), [(4, 24, 8), (2, 8, 8), (1, 7, 1)])

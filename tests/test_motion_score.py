@@ -32,6 +32,15 @@ def test_motion_is_scored_against_where_neighbouring_labels_differ(toy, moving, 
     assert scores(toy, moving, tmp_path)[0]["motion"]["max_f"] < 0.01
 
 
+def test_motion_is_not_scored_where_either_label_says_ignore(toy, moving, tmp_path):
+    for t in range(6):
+        ids = ball(3 * t, 64, 64)[1] // 255
+        if t % 2:
+            ids[:20] = 255  # This covers the upper half of the ball.
+        write_image(moving / f"video/GT_object_level/{t}.png", ids)
+    assert scores(toy, moving, tmp_path)[0]["motion"]["max_f"] == pytest.approx(1)
+
+
 def test_without_neighbouring_labels_only_saliency_is_scored(toy, moving, tmp_path):
     sparse = shutil.copytree(moving, tmp_path / "sparse")
     for t in (1, 3, 5):

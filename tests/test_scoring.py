@@ -10,7 +10,7 @@ from PIL import Image
 from benchmarks.cli import eval_main
 from mamnet.datasets import find_videos
 from mamnet.labels import read_mask
-from mamnet.metrics import average, boundary_f, score_frame, temporal_change
+from mamnet.metrics import average, boundary_f, s_measure, score_frame, temporal_change
 from runtime import InputError
 
 from .helpers import ball, fails, invoke, noise, write_image
@@ -49,6 +49,21 @@ def test_max_f_is_the_maximum_of_the_averaged_curve():
     scores = [score_frame(low, label), score_frame(high, label)]
     assert [score.max_f for score in scores] == [1, 1]
     assert average(scores).max_f == pytest.approx((1 + 1.3 * 0.5 / (0.3 + 0.5)) / 2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ignored_pixels_count_in_the_scores_as_if_they_were_cropped_away(seed):
+    rng = np.random.default_rng(seed)
+    prediction, label = rng.integers(0, 256, (2, 30, 40), np.uint8)
+    label = (cv2.GaussianBlur(label, (0, 0), 2) > 128) * np.uint8(255 if seed else 0)
+    kept = np.s_[2 * rng.integers(5) : rng.integers(20, 30), 2 * rng.integers(5) : rng.integers(20, 40)]
+    prediction[kept] = prediction[kept] // 2 + 40  # The map's extremes are among the ignored pixels.
+    ignored = np.ones(label.shape, bool)
+    ignored[kept] = False
+    expected = score_frame(prediction[kept], label[kept])
+    assert score_frame(prediction, label, ignored).figures() == pytest.approx(expected.figures())
+    assert s_measure(prediction, label, ignored) == pytest.approx(expected.s_measure)
+    assert boundary_f(prediction > 100, label > 0, ignored) == boundary_f(prediction[kept] > 100, label[kept] > 0)
 
 
 def palette(mask, colours):
@@ -173,6 +188,33 @@ def test_the_protocol_skips_the_ends_of_sparse_labels_and_averages_by_video(tmp_
     assert "[bold]a" in table
     (tmp_path / "pred/b/2.png").unlink()
     assert "1 of 10 labels have no prediction" in fails(eval_main, *arguments)
+
+
+def test_no_score_depends_on_the_prediction_at_ignored_pixels(tmp_path):
+    frame, mask = ball()
+    for t in range(5):
+        ids = mask // 255
+        ids[:, 30 + 5 * t : 90 - 5 * t] = 255
+        ids = np.full_like(ids, 255) if t == 3 else ids
+        write_image(tmp_path / f"data/frames/v/{t}.png", frame)
+        write_image(tmp_path / f"data/masks/v/{t}.png", ids)
+        for seed in (0, 1):
+            prediction = mask // 2 + noise(*mask.shape, seed=t)[..., 0] // 4
+            prediction[ids == 255] = noise(*mask.shape, seed=10 * seed + t)[..., 1][ids == 255]
+            write_image(tmp_path / f"pred{seed}/v/{t}.png", prediction)
+    first, second = (scores(tmp_path, "--pred", tmp_path / f"pred{n}", "--data", tmp_path / "data")[0] for n in (0, 1))
+    assert (first["videos"], first["frames"]) == (second["videos"], 2)
+
+
+@pytest.mark.parametrize("video", ["", "v"])
+def test_a_label_may_have_another_resolution_than_its_frame_but_no_other_shape(tmp_path, video):
+    for t in range(3):
+        write_image(tmp_path / "frames" / video / f"{t}.png", ball()[0])
+        write_image(tmp_path / "masks" / video / f"{t}.png", ball(0, 48, 32)[1])
+    arguments = ["--pred", tmp_path / "masks", "--data", tmp_path]
+    assert scores(tmp_path, *arguments)[0]["mae"] == 0
+    write_image(tmp_path / "masks" / video / "1.png", ball(0, 64, 96)[1])
+    assert "is 64x96 but its frame is 96x64" in fails(eval_main, *arguments)
 
 
 def test_a_flat_set_scores_every_image(toy, tmp_path):

@@ -11,17 +11,20 @@ import torchvision
 from scipy.ndimage import gaussian_filter
 
 from mamnet import checkpoint
+from mamnet.labels import Label
 from mamnet.training import loop
 from mamnet.training.cli import main
-from mamnet.training.data import load_data
+from mamnet.training.data import load_data, validate
 from mamnet.training.devices import Ranks
+from mamnet.training.lite import LiteTraining
 from mamnet.training.optimisation import lr_factor, make_optimisers, motion_loss, saliency_loss
-from mamnet.training.paper import PaperBatches, PaperObjective, collate
+from mamnet.training.paper import PaperBatches, PaperObjective, PaperTraining, collate
 from mamnet.training.recipe import RECIPES, Settings
+from mamnet.training.state import checksum_data
 from runtime import InputError
 from runtime.command import progress_bar
 
-from .helpers import BIN, ball, fails, invoke, noise, python, reference, write_image
+from .helpers import BIN, ball, fails, invoke, noise, python, reference, write_data_set, write_image
 
 QUIET = progress_bar(quiet=True)
 
@@ -45,6 +48,63 @@ def test_losses_match_an_independent_numpy_implementation():
     assert motion_loss(math.log(3) * torch.tensor([-1.0, 1, 1, -1]), first, second) == pytest.approx(math.log(4 / 3))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_ignored_pixels_count_in_the_losses_as_if_they_were_cropped_away(seed):
+    torch.manual_seed(seed)
+    logits, weights = torch.randn(2, 1, 24, 32), 1 + torch.rand(2, 1, 24, 32)
+    first, second = torch.rand(2, 2, 1, 24, 32).round()
+    columns = torch.arange(32).expand_as(logits)
+    left, right = (columns < 20 + seed).float(), (columns >= 5).float()
+    kept, both = np.s_[..., : 20 + seed], np.s_[..., 5 : 20 + seed]
+    torch.testing.assert_close(
+        saliency_loss(logits, first, weights=weights, counted=left),
+        saliency_loss(logits[kept], first[kept], weights=weights[kept]),
+    )
+    torch.testing.assert_close(
+        motion_loss(logits, first, second, left, right), motion_loss(logits[both], first[both], second[both])
+    )
+    assert saliency_loss(logits, first, counted=0 * left) == motion_loss(logits, first, second, 0 * left, right) == 0
+
+
+@pytest.mark.parametrize("recipe", ["paper", "quick", "lite"])
+def test_ignored_pixels_follow_the_augmentation_and_never_reach_the_loss(small_ckpt, lite_ckpt, tmp_path, recipe):
+    for t in range(4):
+        frame, ids = ball(3 * t)[0], ball(3 * t)[1] // 255
+        frame[:, 30:60], ids[:, 30:60] = (0, 0, 255), 255  # A blue band that covers a part of the ball.
+        for folder, image in (("Imgs", frame), ("GT_object_level", ids)):
+            write_image(tmp_path / f"set/video/{folder}/{t}.png", image)
+    settings = Settings(tmp_path, videos=(tmp_path / "set",), size=64, batch=1)
+    data, ranks = load_data(settings, QUIET), Ranks(torch.device("cpu"))
+    if recipe == "lite":
+        training = LiteTraining(checkpoint.load(lite_ckpt), settings, ranks)
+        training._encode = lambda frames: torch.ones(len(frames), 17, 1152)
+    else:
+        training = PaperTraining(checkpoint.load(small_ckpt), replace(settings, recipe=recipe), ranks)
+    training.fill_cache(data, QUIET)
+    batches = training.batches(data, training.stages[-1], (0,))
+    for batch in (batches[step] for step in range(6)):
+        is_blue = (batch.frames[..., 2].int() - batch.frames[..., :2].amax(-1) > 90) & (batch.frames[..., 1] < 80)
+        assert batch.ignored[is_blue].all()
+        assert (is_blue != batch.ignored).float().mean() < 0.1
+    batch = next(batch for batch in (batches[step] for step in range(6)) if batch.ignored.any())
+    objective = training.objective(training.stages[-1]).eval()
+    with torch.no_grad():
+        relabelled = batch._replace(labels=torch.where(batch.ignored, 255, batch.labels))
+        assert objective(batch) == objective(relabelled) != objective(batch._replace(ignored=None))
+
+
+def test_validation_leaves_out_ignored_pixels_and_labels_that_ignore_everything(tmp_path):
+    write_data_set(tmp_path, videos=1, frames=4)
+    for t, path in enumerate(sorted(tmp_path.glob("*/GT_object_level/*"))):
+        ids = ball()[1] // 255
+        ids[:, 64 if t else 0 :] = 255
+        write_image(path, ids)
+    data = load_data(Settings(tmp_path, videos=(tmp_path,)), QUIET)
+    assert data.videos[0].labelled == [1, 2, 3]
+    maps = torch.from_numpy(ids > 0).float().expand(4, -1, -1)
+    assert validate(lambda clip: maps, data.videos, 64, torch.device("cpu")).mae == 0
+
+
 def test_the_default_recipe_matches_the_paper(small_ckpt, tmp_path):
     settings, paper = Settings(tmp_path, videos=(tmp_path,)), RECIPES["paper"]
     assert [(s.frames, s.batch, s.epochs) for s in settings.stages()] == [(1, 18, 16), (4, 4, 12)]
@@ -57,7 +117,7 @@ def test_the_default_recipe_matches_the_paper(small_ckpt, tmp_path):
 @torch.no_grad()
 def test_training_runs_the_reference_network(small_ckpt, frozen):
     clips = [noise(length, 64, 64, seed=length) for length in (4, 1, 3)]
-    batch = collate([(clip, clip[..., 0], [True] * len(clip)) for clip in clips])
+    batch = collate([(clip, [Label(frame[..., 0]) for frame in clip], [True] * len(clip)) for clip in clips])
     maps = PaperObjective(checkpoint.load(small_ckpt), 64, 1, frozen).eval().predict(batch)
     np.testing.assert_allclose(
         maps, np.concatenate([reference(small_ckpt, clip[None])[0] for clip in clips]), atol=1e-4
@@ -191,6 +251,27 @@ def test_a_bad_option_is_bad_usage(tmp_path, options):
 def test_without_its_packages_the_command_names_the_train_extra(tmp_path):
     code, absent = "from mamnet.training.cli import main; main()", ["torch", "tensorboard", "py_sod_metrics"]
     assert "Install the train extra" in python(code, "--videos", tmp_path, "--out", tmp_path, without=absent).stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda root: write_image(root / "video0/Imgs/00001.png", ball(9)[0]),
+        lambda root: write_image(root / "video1/GT_object_level/00000.png", ball(9)[1]),
+        lambda root: (root / "video0/GT_object_level/00001.png").unlink(),
+        lambda root: shutil.rmtree(root / "video1"),
+        lambda root: shutil.copytree(root / "video1", root / "video2"),
+    ],
+)
+def test_the_data_checksum_survives_a_copy_but_no_change(tmp_path, change):
+    def checksum(name, option="videos"):
+        return checksum_data(Settings(tmp_path, **{option: (tmp_path / name,)}), None, QUIET)
+
+    write_data_set(tmp_path / "set", videos=2, frames=2)
+    shutil.copytree(tmp_path / "set", tmp_path / "copy", copy_function=shutil.copyfile)
+    assert checksum("set") == checksum("copy") != checksum("copy", "images")
+    change(tmp_path / "copy")
+    assert checksum("set") != checksum("copy")
 
 
 def test_a_new_run_never_replaces_a_checkpoint(data_set, tmp_path):

@@ -1,4 +1,4 @@
-"""`mam-train`."""
+"""The command `mam-train`."""
 
 import os
 from contextlib import closing
@@ -13,7 +13,7 @@ from .recipe import Settings
 @Command
 def main(*, settings: Annotated[Settings, FIELDS_AS_OPTIONS]) -> None:
     """Train a network. Run the same command again to resume, or under torchrun for several GPUs."""
-    require("tensorboard")  # This comes first, because only its error names the train extra, which brings the rest.
+    require("tensorboard")  # Checked first, because its error names the train extra, which installs everything.
     require("py_sod_metrics")  # Without this check, the run would fail only at the end of its first epoch.
     from .loop import train
     from .step_log import StepLog

@@ -1,7 +1,7 @@
-"""The training data: checks every file before the run starts, holds some data out, and validates on that."""
+"""The training data: checks every file before the run starts, holds some data out, and scores the network on it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,13 +21,12 @@ from runtime.video.reading import read_still
 
 from ..datasets import Video, find_videos
 from ..footage import spread
-from ..labels import read_mask
+from ..labels import Label, read_label
 from ..metrics import Score, average, score_frame
 from .recipe import Settings
 
 MAX_HELD_OUT = 200  # At most this many videos or images are held out.
-ASPECT_TOLERANCE = 0.05  # A mask's aspect ratio may differ from its frame's by this fraction.
-# Validation scores this many clips of each video, or more if the total would otherwise be too small.
+# Validation scores this many clips of each video, or more if needed to reach the minimum in total.
 VALIDATION_CLIPS_PER_VIDEO, MIN_VALIDATION_CLIPS = 4, 16
 
 Item = TypeVar("Item")
@@ -47,15 +46,16 @@ class TrainingData:
     stills: list[Video]
     videos: list[Video]
     held_out: list[Video]
-    foreground: dict[Path, Foreground]  # It has an entry for each label file.
+    foreground: dict[Path, Foreground]  # The foreground of each label file.
 
-    def sampling_odds(self, stills: list[Video], area_offset: float) -> np.ndarray:
-        """Return the probability of drawing each still. A lower `area_offset` favours small objects more strongly.
+    def sampling_probabilities(self, stills: list[Video], area_smoothing: float) -> np.ndarray:
+        """Return the probability of drawing each still, in proportion to 1 / (`area_smoothing` + foreground area).
 
-        Small objects are favoured because objects fill less of a video frame than of a photograph.
+        Small objects are favoured because objects fill less of a video frame than of a photograph. A larger
+        `area_smoothing` makes the probabilities more even.
         """
         areas = [self.foreground[label].area for still in stills for label in still.labels if label]
-        weights = 1 / (area_offset + np.array(areas))
+        weights = 1 / (area_smoothing + np.array(areas))
         return weights / weights.sum()
 
     def summary(self) -> str:
@@ -72,18 +72,21 @@ class TrainingData:
         )
 
 
+def find_training_videos(roots: Sequence[Path]) -> list[Video]:
+    """List the videos or still images in the `train` split of each of these data sets."""
+    return [video for root in roots for video in find_videos(root, "train")]
+
+
 def load_data(
     settings: Settings, bar: Progress, teacher_clips: list[Video] | None = None, round_down: bool = False
 ) -> TrainingData:
     """Read every frame and label, so that a bad file stops the run at its start, and split off the held-out data.
 
     `teacher_clips` are clips that a teacher has labelled, and replace `settings.videos`. A fine-tuning run holds out
-    at least one video or image. With `round_down` it may hold out nothing, like any other run.
+    at least one video or image. With `round_down`, a fine-tuning run may hold out nothing, like any other run.
     """
-    stills = [still for root in settings.images for video in find_videos(root, "train") for still in as_stills(video)]
-    videos = teacher_clips
-    if videos is None:
-        videos = [video for root in settings.videos for video in find_videos(root, "train")]
+    stills = [still for video in find_training_videos(settings.images) for still in as_stills(video)]
+    videos = find_training_videos(settings.videos) if teacher_clips is None else teacher_clips
     if any(video.still for video in videos):
         raise InputError("A folder given as --videos is a flat image set. Give it as --images.")
     frames = [frame for video in stills + videos for frame in video.frames]
@@ -91,64 +94,70 @@ def load_data(
     with ThreadPoolExecutor() as pool:
         results = list(counted(pool.map(_inspect, frames, labels), len(frames), "Reading frames", bar))
     foreground = {label: result for label, result in zip(labels, results, strict=True) if label and result}
+    stills, videos = _drop_other_labels(stills, foreground), _drop_other_labels(videos, foreground)
     if not any(value.area for value in foreground.values()):
         raise InputError(
             "Every mask is empty, so there is nothing to learn. Objects must be bright on black."
             if teacher_clips is None
             else "The teacher finds nothing salient in this footage, so there is nothing to learn. Give other --videos."
         )
-    required = settings.fine_tunes and settings.holdout > 0 and not round_down
-    with_objects = {video.name for video in videos for label in video.labels if label and foreground[label].area}
-    return TrainingData(*_hold_out(stills, videos, settings, required, with_objects), foreground)
+    must_hold_out = settings.fine_tunes and settings.holdout > 0 and not round_down
+    names_with_objects = {video.name for video in videos for file in video.labels if file and foreground[file].area}
+    return TrainingData(*_hold_out(stills, videos, settings, must_hold_out, names_with_objects), foreground)
 
 
-def _inspect(frame: Path, label: Path | None) -> Foreground | None:
-    """Check that the frame and its label can be read and have the same shape, and measure the label's foreground."""
-    frame_height, frame_width = read_still(frame).shape[:2]
-    if label is None:
+def _inspect(frame: Path, label_file: Path | None) -> Foreground | None:
+    """Check that the frame and its label can be read and have the same shape, and measure the label's foreground.
+
+    The result is None if there is no label, or if the label ignores every pixel.
+    """
+    frame_shape = read_still(frame).shape
+    label = read_label(label_file, frame_shape) if label_file else None
+    if label is None or label.ignores_everything:
         return None
-    mask = (read_mask(label) > 128).view(np.uint8)
+    mask = (label.mask > 128).view(np.uint8)
     rows, columns = mask.shape
-    if abs(columns / rows * frame_height / frame_width - 1) > ASPECT_TOLERANCE:
-        raise InputError(
-            f"{label} is {columns}x{rows} but its frame is {frame_width}x{frame_height}. "
-            "Save the mask in the frame's shape."
-        )
     left, top, width, height = cv2.boundingRect(mask)
     box = (left / columns, top / rows, (left + width) / columns, (top + height) / rows)
     return Foreground(cv2.countNonZero(mask) / mask.size, box if width else None)
 
 
+def _drop_other_labels(videos: list[Video], usable_labels: Container[Path | None]) -> list[Video]:
+    """Return the videos with only their `usable_labels`. A video that then has no label is left out."""
+    videos = [replace(v, labels=tuple(label if label in usable_labels else None for label in v.labels)) for v in videos]
+    return [video for video in videos if video.labelled]
+
+
 def _hold_out(
-    stills: list[Video], videos: list[Video], settings: Settings, required: bool, with_objects: set[str]
+    stills: list[Video], videos: list[Video], settings: Settings, must_hold_out: bool, names_with_objects: set[str]
 ) -> tuple[list[Video], list[Video], list[Video]]:
-    """Return the stills to train on, the videos to train on, and the held-out data, which may be `required`."""
+    """Return the stills to train on, the videos to train on, and the held-out data."""
 
     def sample(items: list[Item]) -> list[Item]:
-        minimum = 1 if required and len(items) > 1 else 0
+        minimum = 1 if must_hold_out and len(items) > 1 else 0
         count = min(max(int(len(items) * settings.holdout), minimum), MAX_HELD_OUT)
         return [items[index] for index in sorted(np.random.default_rng(settings.seed).permutation(len(items))[:count])]
 
     # Whole videos are held out, because neighbouring frames look nearly the same.
     names = list(dict.fromkeys(video.name for video in videos))
-    if required and len(with_objects) > 1:  # The score of a video without objects would say little.
-        names = [name for name in names if name in with_objects]
+    if must_hold_out and len(names_with_objects) > 1:  # The score of a video without objects would say little.
+        names = [name for name in names if name in names_with_objects]
     if held_names := sample(names):
         held_out = [video for video in videos if video.name in held_names]
-    elif videos and required:
+    elif videos and must_hold_out:
         videos, held_out = _split_only_video(videos, settings.holdout)
     else:
         held_out = sample(stills)
     held_frames = {frame for video in held_out for frame in video.frames}
     stills = [still for still in stills if still.frames[0] not in held_frames]
     videos = [video for video in videos if video.frames[0] not in held_frames]
-    if required and not (held_out and (videos or stills)):
+    if must_hold_out and not (held_out and (videos or stills)):
         raise InputError("There is too little data to hold some out and score the result. Give more, or --holdout 0.")
     return stills, videos, held_out
 
 
 def _split_only_video(parts: list[Video], fraction: float) -> tuple[list[Video], list[Video]]:
-    """Split one video into a start to train on and an end to hold out. A teacher delivers it as several `parts`."""
+    """Split one video into a start to train on and an end to hold out. With a teacher, `parts` are its clips."""
     if len(parts) > 1:
         split = len(parts) - max(int(len(parts) * fraction), 1)
         return parts[:split], parts[split:]
@@ -171,24 +180,36 @@ def labelled_clips(video: Video, length: int) -> list[Clip]:
     return [(video, list(range(t, t + length))) for t in starts if any(video.labels[t : t + length])]
 
 
-def read_clip(video: Video, indices: list[int]) -> tuple[list[np.ndarray], list[np.ndarray], list[bool]]:
-    """Return the frames, their masks, and whether each has a label. A frame without one gets an empty mask."""
-    labels = [video.labels[index] for index in indices]
-    masks = [read_mask(label) if label else np.zeros((1, 1), np.uint8) for label in labels]
-    return [read_still(video.frames[index]) for index in indices], masks, [label is not None for label in labels]
+def read_clip(video: Video, indices: list[int]) -> tuple[list[np.ndarray], list[Label], list[bool]]:
+    """Return the frames, their labels, and whether each frame has a label file. A frame without gets an empty label."""
+    files = [video.labels[index] for index in indices]
+    labels = [read_label(file) if file else Label(np.zeros((1, 1), np.uint8)) for file in files]
+    return [read_still(video.frames[index]) for index in indices], labels, [file is not None for file in files]
+
+
+def stack_labels(labels: Sequence[Label]) -> tuple[Tensor, Tensor | None]:
+    """Return a batch's uint8 masks and its boolean ignored pixels. The latter is None if no label ignores any."""
+    masks = torch.from_numpy(np.stack([label.mask for label in labels]))
+    if all(label.ignored is None for label in labels):
+        return masks, None
+    ignored = [np.zeros(label.mask.shape, bool) if label.ignored is None else label.ignored for label in labels]
+    return masks, torch.from_numpy(np.stack(ignored))
 
 
 def random_colour_matrix(rng: np.random.Generator) -> np.ndarray:
-    """Return a random change of saturation, contrast, white balance and brightness, as a 3x4 for `cv2.transform`."""
+    """Return a random change of saturation, contrast, white balance and brightness, as a `cv2.transform` matrix."""
     saturation, contrast = rng.uniform(0.5, 1.3), rng.uniform(0.7, 1.2)
     linear = contrast * rng.uniform(0.93, 1.07, (3, 1)) * (saturation * np.eye(3) + (1 - saturation) / 3)
-    # The first term keeps a typical grey level of 110 unchanged by the contrast.
+    # The last column is an offset. Its first term keeps a typical grey level of 110 unchanged by the contrast.
     return np.column_stack([linear, np.full(3, 110 * (1 - contrast) + rng.uniform(-20, 20))])
 
 
 @torch.no_grad()
 def validate(predict: Callable[[Tensor], Tensor], videos: list[Video], size: int, device: torch.device) -> Score:
-    """Score a few evenly spaced clips of each video. `predict` takes uint8 (T, S, S, 3) and returns maps (T, S, S)."""
+    """Score a few evenly spaced clips of each video.
+
+    `predict` takes a clip as uint8 (frames, size, size, 3), and returns its saliency maps as (frames, size, size).
+    """
     clips_by_video: dict[str, list[Clip]] = defaultdict(list)
     for video in videos:
         clips_by_video[video.name] += labelled_clips(video, CLIP_FRAMES)
@@ -199,6 +220,6 @@ def validate(predict: Callable[[Tensor], Tensor], videos: list[Video], size: int
             frames, labels, has_label = read_clip(*clips[index])
             resized = torch.from_numpy(np.stack([resize(frame, size, size) for frame in frames]))
             maps = predict(resized.to(device)).cpu().numpy()
-            scores += [score_frame(maps[t], labels[t]) for t in np.flatnonzero(has_label)]
+            scores += [score_frame(maps[t], *labels[t]) for t in np.flatnonzero(has_label)]
         video_scores.append(average(scores))
     return average(video_scores)

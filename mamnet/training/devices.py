@@ -20,7 +20,7 @@ TIMEOUT = timedelta(hours=6)  # The other ranks wait this long for the main one,
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's device and rank, and the number of processes in the run."""
+    """This process's device and rank (its number among the run's processes), and the number of processes."""
 
     device: torch.device
     rank: int = 0
@@ -28,7 +28,7 @@ class Ranks:
 
     @property
     def is_main(self) -> bool:
-        """Only the main rank reads and writes the output folder, so machines do not need to share it."""
+        """Whether this is rank 0. No other rank uses the output folder, so machines do not need to share the folder."""
         return self.rank == 0
 
     def broadcast(self, value: Value) -> Value:
@@ -66,12 +66,12 @@ def join_ranks() -> Iterator[Ranks]:
 
 
 def sync_batch_norm(network: nn.Module) -> None:
-    """Convert to SyncBatchNorm in place. PyTorch's own conversion would drop the activations inside timm's layers."""
+    """Convert to SyncBatchNorm in place, with timm, because PyTorch would drop the activations in timm's layers."""
     require("timm.layers").convert_sync_batchnorm(network)
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
-    """Use FP16 on a GPU, and bfloat16 on a CPU that has instructions for it."""
+    """Return an autocast context: FP16 on a GPU, bfloat16 on a CPU that has bfloat16 instructions, or else FP32."""
     features = torch.cpu.get_capabilities()
     is_faster = device.type == "cuda" or features.get("avx512_bf16", False) or features.get("amx_bf16", False)
     return torch.autocast(device.type, enabled=is_faster)

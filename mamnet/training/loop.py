@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from runtime.command import progress_bar
 from runtime.errors import AccuracyError, InputError
+from runtime.files import claim
 
 from .. import checkpoint, pretrained
 from ..base import Network
@@ -25,8 +27,8 @@ from .lite import LiteBatch, LiteObjective, LiteTraining
 from .optimisation import lr_factor, make_optimisers
 from .paper import PaperBatch, PaperObjective, PaperTraining
 from .recipe import Settings, Stage
-from .state import Position, TrainingState, load_state, save_state
-from .teacher import Teacher, load_teacher
+from .state import Position, TrainingState, checksum_data, load_state, save_state
+from .teacher import Teacher, cleaning_up_copies, load_teacher
 
 SAVE_SECONDS = 60.0  # state.pt is written this often.
 MIN_TRAINING_FRACTION = 0.25  # Training gets at least this fraction of --minutes, however long the preparation took.
@@ -52,6 +54,7 @@ def train(
 ) -> Path:
     """Train a network, or resume the run in `settings.out`, and return the path of its `best.pth`.
 
+    A folder that another run is using is refused, and so is a run whose options or data have changed since it began.
     Under `torchrun`, only rank 0 uses `on_step`, `say` and `bar`.
 
     Args:
@@ -60,13 +63,18 @@ def train(
         say: Called with each message for the user, such as the summary of the data.
         bar: Shows the progress of the reading, labelling and caching before the first step. None shows nothing.
     """
-    with join_ranks() as ranks:
-        if not ranks.is_main:
+    with join_ranks() as ranks, ExitStack() as stack:
+        if ranks.is_main:
+            stack.enter_context(claim(settings.out / "state.pt"))
+        else:
             on_step, say, bar = (lambda step: None), (lambda message: None), None
+        if settings.teacher:  # Every rank cleans up, because each machine may have a cache on its own disk.
+            stack.enter_context(cleaning_up_copies(settings, say))
         run = _Run(settings, ranks, on_step, say, bar or progress_bar(quiet=True))
         while run.position.stage < len(run.training.stages):
             run.train_stage()
         run.report_scores()
+        ranks.broadcast(None)  # No rank may delete the cache while the main rank is still validating.
     return settings.out / "best.pth"
 
 
@@ -86,7 +94,7 @@ def _initial_network(settings: Settings) -> Network:
 
 
 def _set_up_training(network: Network, settings: Settings, ranks: Ranks) -> PaperTraining | LiteTraining:
-    """Freeze the layers that are not trained, choose the network's recipe, and add a motion head if that needs one."""
+    """Freeze the layers that are not trained, choose the network's recipe, and add a motion head if it is needed."""
     for name, weight in network.named_parameters():
         is_backbone = network.layer_roles.matches(network.layer_roles.backbone, name)
         weight.requires_grad_(not (settings.freeze_backbone and is_backbone))
@@ -116,22 +124,34 @@ class _Run:
         self.position = state.position if state else Position(first_minutes=settings.minutes)
         # --minutes limits the amount of data, so a resumed run selects its data with the value that it started with.
         original_settings = replace(settings, minutes=self.position.first_minutes)
-        teacher = load_teacher(settings)
+        teacher_network = load_teacher(settings)
+        teacher = Teacher(teacher_network, original_settings, ranks.device) if teacher_network else None
+        self.data_checksum = checksum_data(settings, teacher, bar)
+        if state and state.data_checksum not in (None, self.data_checksum):
+            raise InputError(
+                f"The {'footage or the teacher' if teacher else 'data'} has changed since the run in {settings.out} "
+                "began. Choose another --out for a new run, or undo the change to resume."
+            )
         if not teacher:  # The data is read before the network, so that bad data is refused before any download.
             self.data = load_data(settings, bar, round_down=self.position.rounds_holdout_down)
 
         network = checkpoint.from_state(state.model_state_dict, "state.pt") if state else _initial_network(settings)
-        if (settings.ckpt and pretrained.is_shipped(settings.ckpt)) or (teacher and teacher.non_commercial):
+        if (settings.ckpt and pretrained.is_shipped(settings.ckpt)) or (teacher and teacher.network.non_commercial):
             network.non_commercial = True
         self.training = training = _set_up_training(network, original_settings, ranks)
+        if self.position.stage == len(training.stages):
+            say(f"The run in {settings.out} had already finished, so nothing was trained. Choose another --out.")
+            self.position.before = None  # Its scores are not reported again, where they could be taken for new ones.
+            return
         if ranks.count > 1 and ranks.device.type == "cuda":
             sync_batch_norm(network)
         self.network = network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         with ranks.main_first():  # Ranks that share the main rank's disk then find the cache already filled.
             if teacher:
-                labeller = Teacher(teacher, original_settings, ranks.device)
-                self.data = load_data(settings, bar, labeller.label_footage(training.cache_bytes_per_frame, bar))
+                until = "" if settings.cache else ", until the run finishes"
+                say(f"Copies of frames of your footage are kept in {settings.cache_folder}{until}.")
+                self.data = load_data(settings, bar, teacher.label_footage(training.cache_bytes_per_frame, bar))
             say(self.data.summary())
             training.fill_cache(self.data, bar)
 
@@ -140,9 +160,11 @@ class _Run:
         if state:
             for optimiser, saved in zip(self.optimisers, state.optimisers, strict=True):
                 optimiser.load_state_dict(saved)
-            if state.scaler:  # It is empty if the state was saved on a CPU.
+            if state.scaler:  # The scaler's state is empty if state.pt was saved on a CPU.
                 self.scaler.load_state_dict(state.scaler)
             say(f"Resuming after step {self.position.total_steps}.")
+            if state.data_checksum is None:
+                say("An earlier release began this run and kept no checksum of its data, which must not have changed.")
         else:
             if settings.fine_tunes and self.data.held_out and ranks.is_main:
                 last_stage = training.stages[-1]
@@ -163,16 +185,16 @@ class _Run:
         workers = GPU_LOADER_WORKERS if ranks.device.type == "cuda" else 0
         loader = DataLoader(batches, batch_size=None, sampler=steps, num_workers=workers, pin_memory=workers > 0)
         run_seconds = 60 * (settings.minutes or 0)
-        stage_seconds = stage.share * max(run_seconds - position.preparing, MIN_TRAINING_FRACTION * run_seconds)
-        earlier_stages = sum(earlier.share for earlier in training.stages[: position.stage])
+        stage_seconds = stage.time_fraction * max(run_seconds - position.preparing, MIN_TRAINING_FRACTION * run_seconds)
+        earlier_progress = sum(earlier.time_fraction for earlier in training.stages[: position.stage])
 
         def stage_progress() -> float:
-            """Return a value from 0 to 1, by steps or by the time budget, whichever is further along."""
-            by_time = position.seconds / stage_seconds if stage_seconds else 0
-            return min(max(position.step / len(batches), by_time), 1)
+            """Return the stage's progress from 0 to 1, by steps or by the time budget, whichever is further along."""
+            time_progress = position.seconds / stage_seconds if stage_seconds else 0
+            return min(max(position.step / len(batches), time_progress), 1)
 
         def run_progress() -> float:
-            return earlier_stages + stage.share * stage_progress()
+            return earlier_progress + stage.time_fraction * stage_progress()
 
         last_save = time.monotonic()
         started = last_save - position.seconds
@@ -224,24 +246,23 @@ class _Run:
         if stage.stride == 1 and (score is None or score.s_measure >= self.position.best):
             if score:
                 self.position.best, self.position.after = score.s_measure, score.figures()
-            # Stills do not train the motion head, so after a stage on stills it no longer matches the decoder.
+            # Stills do not train the motion head, so after a stage on stills that head no longer fits the decoder.
             checkpoint.save(self.network, self.settings.out / "best.pth", motion=stage.frames > 1)
         return score
 
     def save(self) -> None:
         if self.ranks.is_main:
             optimisers = [optimiser.state_dict() for optimiser in self.optimisers]
-            state = TrainingState(
-                self.position, checkpoint.state_of(self.network), optimisers, self.scaler.state_dict()
-            )
+            weights, scaler = checkpoint.state_of(self.network), self.scaler.state_dict()
+            state = TrainingState(self.position, weights, optimisers, scaler, self.data_checksum)
             save_state(self.settings, state)
 
     def describe(self, scores: dict[str, float]) -> str:
-        what = "agreement with the teacher on held-out footage" if self.settings.teacher else "held-out scores"
-        return f"{what} S {scores['s_measure']:.4f}, MAE {scores['mae']:.4f}, max F {scores['max_f']:.4f}"
+        title = "agreement with the teacher on held-out footage" if self.settings.teacher else "held-out scores"
+        return f"{title} S {scores['s_measure']:.4f}, MAE {scores['mae']:.4f}, max F {scores['max_f']:.4f}"
 
     def report_scores(self) -> None:
-        """After a fine-tuning run, compare the scores of the initial weights with those of `best.pth`."""
+        """After a fine-tuning run, report the held-out scores of the initial weights and of `best.pth`."""
         before, after = self.position.before, self.position.after
         if before and after:
             self.say(f"Before: {self.describe(before)}.")

@@ -1,4 +1,7 @@
-"""How the paper's network is trained: its batches, their augmentation, and its loss."""
+"""How the paper's network is trained: its batches, their augmentation, and its loss.
+
+In tensor shapes, N is the number of frames in a batch, and S is the network's input size.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,16 +17,17 @@ from torch.utils.data import Dataset
 
 from runtime import images
 
+from ..labels import Label
 from ..network import MMN, WIDTH, ConvBnRelu, Features, Head, fold_batch_norm, neighbours, resize
 from ..resize_conv import STRIDES, ResizeConv, kernels_of
-from .data import TrainingData, as_stills, labelled_clips, random_colour_matrix, read_clip
+from .data import TrainingData, as_stills, labelled_clips, random_colour_matrix, read_clip, stack_labels
 from .devices import Ranks
-from .optimisation import motion_loss, saliency_loss
+from .optimisation import counted_pixels, motion_loss, saliency_loss
 from .recipe import RECIPES, Settings, Stage
 
 
 class PaperTraining:
-    """Gives the training loop the stages, batches and objective of the paper's network."""
+    """Supplies the training loop with the stages, batches and objective of the paper's network."""
 
     cache_bytes_per_frame = 0
 
@@ -34,7 +38,7 @@ class PaperTraining:
         self.lr = settings.lr or self.recipe.lr
 
     def fill_cache(self, data: TrainingData, bar: Progress) -> None:
-        """This network caches nothing."""
+        """Do nothing, because this network has no cached features."""
 
     def batches(self, data: TrainingData, stage: Stage, seed: tuple[int, ...]) -> "PaperBatches":
         return PaperBatches(data, stage, self.settings.size_of(stage), self.recipe.quick, seed, self.ranks)
@@ -50,17 +54,18 @@ class PaperBatch(NamedTuple):
 
     frames: Tensor  # uint8 (N, S, S, 3)
     labels: Tensor  # uint8 (N, S, S)
+    ignored: Tensor | None  # bool (N, S, S): the pixels that count in no loss. It is None if there are none.
     labelled: Tensor  # The indices of the frames that have a label.
     before: Tensor  # For each frame, the index of the previous frame in its clip.
     after: Tensor  # For each frame, the index of the next frame in its clip.
     pairs: Tensor  # The index of the first frame of each pair that trains the motion head.
 
     def to(self, device: torch.device) -> "PaperBatch":
-        return PaperBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return PaperBatch._make(x if x is None else x.to(device, non_blocking=True) for x in self)
 
 
-def collate(clips: list[tuple[np.ndarray, np.ndarray, list[bool]]]) -> PaperBatch:
-    """Join clips, each given as its frames, its masks, and whether each frame has a label."""
+def collate(clips: list[tuple[np.ndarray, list[Label], list[bool]]]) -> PaperBatch:
+    """Join clips, each given as its frames, its labels, and whether each frame has a label."""
     labelled: list[bool] = []
     before, after, pairs = [], [], []
     for frames, _, has_label in clips:
@@ -74,24 +79,25 @@ def collate(clips: list[tuple[np.ndarray, np.ndarray, list[bool]]]) -> PaperBatc
             pairs.append(start + middle)
     return PaperBatch(
         torch.from_numpy(np.concatenate([frames for frames, _, _ in clips])),
-        torch.from_numpy(np.concatenate([masks for _, masks, _ in clips])),
+        *stack_labels([label for _, labels, _ in clips for label in labels]),
         *(torch.tensor(indices, dtype=torch.long) for indices in (np.flatnonzero(labelled), before, after, pairs)),
     )
 
 
 class PaperBatches(Dataset[PaperBatch]):
-    """This rank's batches. Each depends only on the seed and the step, so a resumed run sees the same data."""
+    """This process's batches. Each depends only on the seed and the step, so a resumed run sees the same data."""
 
     def __init__(
-        self, data: TrainingData, stage: Stage, size: int, strong: bool, seed: tuple[int, ...], ranks: Ranks
+        self, data: TrainingData, stage: Stage, size: int, augments_strongly: bool, seed: tuple[int, ...], ranks: Ranks
     ) -> None:
-        self.stage, self.size, self.strong, self.seed, self.ranks = stage, size, strong, seed, ranks
+        self.stage, self.size, self.seed, self.ranks = stage, size, seed, ranks
+        self.augments_strongly = augments_strongly
         stills = data.stills + [still for video in data.videos for still in as_stills(video)]
         sources = data.videos if stage.frames > 1 else stills
         self.clips = [clip for video in sources for clip in labelled_clips(video, stage.frames)]
         self.steps_per_epoch = math.ceil(len(self.clips) / (stage.batch * ranks.count))
         self.stills = data.stills
-        self.still_odds = data.sampling_odds(data.stills, area_offset=0.1)
+        self.still_probabilities = data.sampling_probabilities(data.stills, area_smoothing=0.1)
 
     def __len__(self) -> int:
         return math.ceil(self.stage.epochs * self.steps_per_epoch)
@@ -103,31 +109,31 @@ class PaperBatches(Dataset[PaperBatch]):
         chosen = [self.clips[index] for index in order.take(range(start, start + self.stage.batch), mode="wrap")]
         rng = np.random.default_rng([*self.seed, 1, step, self.ranks.rank])
         if self.stills:
-            replayed = rng.choice(len(self.stills), self.stage.replay, p=self.still_odds)
+            replayed = rng.choice(len(self.stills), self.stage.replay, p=self.still_probabilities)
             chosen += [(self.stills[index], [0]) for index in replayed]
         clips = []
         for video, indices in chosen:
-            frames, masks, has_label = read_clip(video, indices[::-1] if rng.random() < 0.5 else indices)
-            clips.append((*_augment(frames, masks, self.size, rng, self.strong), has_label))
+            frames, labels, has_label = read_clip(video, indices[::-1] if rng.random() < 0.5 else indices)
+            clips.append((*_augment(frames, labels, self.size, rng, self.augments_strongly), has_label))
         return collate(clips)
 
 
 def _augment(
-    frames: list[np.ndarray], masks: list[np.ndarray], size: int, rng: np.random.Generator, strong: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return frames (T, S, S, 3) and masks (T, S, S), all with the same random changes.
+    frames: list[np.ndarray], labels: list[Label], size: int, rng: np.random.Generator, strongly: bool
+) -> tuple[np.ndarray, list[Label]]:
+    """Return a clip's stacked frames and its labels, resized to `size` and all with the same random changes.
 
-    Half of the clips are flipped. `strong` adds zoom, rotation, shift and colour jitter.
+    Half of the clips are flipped. `strongly` adds zoom, rotation, shift and colour jitter.
     """
-    if strong:
-        affine, colour = _random_affine(rng), random_colour_matrix(rng)
-        frames = [cv2.transform(_warp(frame, affine, size), colour) for frame in frames]
-        masks = [_warp(mask, affine, size) for mask in masks]
-    else:
-        frames = [images.resize(frame, size, size) for frame in frames]
-        masks = [images.resize(mask, size, size) for mask in masks]
+    affine, colour = (_random_affine(rng), random_colour_matrix(rng)) if strongly else (None, None)
     direction = -1 if rng.random() < 0.5 else 1
-    return np.stack(frames)[:, :, ::direction], np.stack(masks)[:, :, ::direction]
+
+    def resample(image: np.ndarray) -> np.ndarray:
+        return images.resize(image, size, size) if affine is None else _warp(image, affine, size)
+
+    frames = [resample(frame) if colour is None else cv2.transform(resample(frame), colour) for frame in frames]
+    labels = [label.transformed(lambda image: resample(image)[:, ::direction]) for label in labels]
+    return np.stack(frames)[:, :, ::direction], labels
 
 
 def _random_affine(rng: np.random.Generator) -> np.ndarray:
@@ -151,17 +157,17 @@ class PaperObjective(nn.Module):
     approximated, which is much cheaper.
     """
 
-    def __init__(self, network: MMN, size: int, stride: int, frozen: bool) -> None:
+    def __init__(self, network: MMN, size: int, stride: int, freeze_backbone: bool) -> None:
         super().__init__()
         self.network, self.size, self.stride = network, size, stride
         self.resize_conv = ResizeConv(size)
-        resnet = network.encoder.resnet
+        resnet = fold_batch_norm(network.encoder.resnet) if freeze_backbone else network.encoder.resnet
         # Keeping only a bound method stops the frozen copy from becoming a submodule, so it stays in eval mode.
-        self.backbone: Callable[[Tensor], tuple[Tensor, ...]] = (fold_batch_norm(resnet) if frozen else resnet).__call__
+        self.backbone: Callable[[Tensor], tuple[Tensor, ...]] = resnet.__call__
 
     def forward(self, batch: PaperBatch) -> Tensor:
         motion_head, motion = self.network.motion_head, None
-        # All ranks must run the same BatchNorm layers, so a batch without a pair runs a dummy one with zero weight.
+        # All ranks must run the same BatchNorm layers, so a batch without a pair runs a dummy pair with zero weight.
         first = batch.pairs if len(batch.pairs) else batch.labelled[:1]
         second = batch.after[first]
         with torch.autocast("cuda", enabled=batch.frames.is_cuda):
@@ -170,10 +176,14 @@ class PaperObjective(nn.Module):
             if motion_head and motion_head.out.weight.requires_grad:
                 motion = self.logits(motion_head, [torch.cat([level[first], level[second]], 1) for level in pyramid])
         labels = batch.labels[:, None] / 255
-        loss = saliency_loss(saliency[batch.labelled].float(), labels[batch.labelled], with_ssim=self.stride == 1)
+        counted = counted_pixels(batch.ignored, batch.labelled)
+        loss = saliency_loss(
+            saliency[batch.labelled].float(), labels[batch.labelled], with_ssim=self.stride == 1, counted=counted
+        )
         if motion is not None:
             weight = 1 if len(batch.pairs) else 0
-            loss = loss + weight * motion_loss(motion.float(), labels[first], labels[second])
+            counted_in_pair = counted_pixels(batch.ignored, first), counted_pixels(batch.ignored, second)
+            loss = loss + weight * motion_loss(motion.float(), labels[first], labels[second], *counted_in_pair)
         return loss
 
     def predict(self, batch: PaperBatch) -> Tensor:
@@ -182,11 +192,11 @@ class PaperObjective(nn.Module):
 
     def predict_clip(self, clip: Tensor) -> Tensor:
         frames = clip.cpu().numpy()
-        unused_masks = frames[..., 0]
-        return self.predict(collate([(frames, unused_masks, [False] * len(frames))]).to(clip.device))
+        unused_labels = [Label(frame[..., 0]) for frame in frames]
+        return self.predict(collate([(frames, unused_labels, [False] * len(frames))]).to(clip.device))
 
     def pyramid(self, batch: PaperBatch) -> list[Tensor]:
-        """Return the decoder's outputs at strides 4, 8 and 16. If it stops at stride 8, the first is left out."""
+        """Return the decoder's outputs at strides 4, 8 and 16. A decoder that stops at stride 8 omits stride 4."""
         network = self.network
         levels = self.backbone(batch.frames)
         finest = 1 if self.stride == 8 else 0
@@ -207,7 +217,7 @@ class PaperObjective(nn.Module):
 def _approximate_head(head: Head, pyramid: Sequence[Tensor]) -> Tensor:
     """Run the head at the size of the finest level, with each 3x3 kernel summed to a 1x1 kernel.
 
-    The real head reads upsampled features. Those are smooth, so the two kernels give nearly the same result.
+    The real head reads upsampled features, which are smooth, so both kernel sizes produce nearly the same result.
     """
 
     def summed(conv: nn.Conv2d) -> Tensor:

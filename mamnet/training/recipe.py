@@ -21,33 +21,37 @@ class Stage:
     frames: int
     batch: int
     epochs: float
-    share: float  # The fraction of --minutes that this stage gets.
+    time_fraction: float  # The fraction of --minutes that this stage gets.
     replay: int = 0
     scale: float = 1.0  # The stage trains at this fraction of --size.
-    stride: int = 1  # With 4 or 8, the decoder stops at that stride, and small temporary layers replace the heads.
+    stride: int = 1  # With 4 or 8, the decoder stops at that stride, and the heads are approximated.
 
 
 @dataclass(frozen=True)
 class Recipe:
     stages: tuple[Stage, ...]
     lr: float
-    # Use the Muon optimiser, one linear decay over all stages, and augmentation by zoom, rotation and colour.
+    # A quick recipe uses the Muon optimiser, one linear decay over all stages, and stronger augmentation.
     quick: bool = False
     backbone_rate: float = 0.1  # The backbone learns at this fraction of `lr`.
 
 
 RECIPES = {
     "paper": Recipe(
-        (Stage(frames=1, batch=18, epochs=16, share=0.5), Stage(frames=4, batch=4, epochs=12, share=0.5)), 1e-4
+        (
+            Stage(frames=1, batch=18, epochs=16, time_fraction=0.5),
+            Stage(frames=4, batch=4, epochs=12, time_fraction=0.5),
+        ),
+        1e-4,
     ),
-    # This is for a frozen backbone and little compute. The network first learns what is salient, which is cheap at a
-    # low resolution, and then the edges. Three frames are enough to train a clip's first, middle and last position.
+    # This recipe suits a frozen backbone and little compute. The network first learns what is salient, which is cheap
+    # at a low resolution, and then the edges. Three frames suffice to train a clip's first, middle and last position.
     "quick": Recipe(
         (
-            Stage(frames=1, batch=16, epochs=3, share=0.30, scale=2 / 3, stride=8),
-            Stage(frames=3, batch=2, epochs=3, share=0.33, replay=10, scale=8 / 9, stride=8),
-            Stage(frames=3, batch=2, epochs=1.5, share=0.29, replay=6, stride=4),
-            Stage(frames=3, batch=2, epochs=0.5, share=0.08, replay=6),
+            Stage(frames=1, batch=16, epochs=3, time_fraction=0.30, scale=2 / 3, stride=8),
+            Stage(frames=3, batch=2, epochs=3, time_fraction=0.33, replay=10, scale=8 / 9, stride=8),
+            Stage(frames=3, batch=2, epochs=1.5, time_fraction=0.29, replay=6, stride=4),
+            Stage(frames=3, batch=2, epochs=0.5, time_fraction=0.08, replay=6),
         ),
         2e-3,
         quick=True,
@@ -55,8 +59,8 @@ RECIPES = {
     ),
 }
 
-# Here `batch` counts key frames, and an epoch is one pass over the crops whose features are cached.
-LITE_RECIPE = Recipe((Stage(frames=2, batch=12, epochs=6, share=1),), 2e-3, quick=True, backbone_rate=0.1)
+# Lite trains on fixed crops of the labelled frames. `batch` counts those crops, and an epoch is one pass over them.
+LITE_RECIPE = Recipe((Stage(frames=2, batch=12, epochs=6, time_fraction=1),), 2e-3, quick=True, backbone_rate=0.1)
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,12 @@ class Settings:
         minutes: Fit the whole run into this many minutes.
         holdout: The fraction of the videos that is held out for validation, which chooses best.pth.
         seed: The random seed.
-        network: The network to train. By default that of --ckpt, or else lite with --teacher, or else paper.
+        network: The network to train. By default the one in --ckpt, or else lite with --teacher, or else paper.
         teacher: A checkpoint, `lite` or `starter`, that labels --videos.
         teacher_backbone_file: A local copy of a shipped teacher's encoder, in place of the download.
         shallow_file: A local copy of a new lite network's MobileNet, in place of the download.
-        cache: The folder for cached features and labels. By default `cache` inside --out.
+        cache: Keep cached features, and a teacher's copies of the footage, in this folder. By default they go to
+            `cache` inside --out, and a run with --teacher deletes them when it finishes.
     """
 
     out: Path
@@ -124,7 +129,7 @@ class Settings:
         if self.stage == 2 and not self.videos:
             raise UsageError("Stage 2 trains on clips. Give --videos.")
         if not 0 <= self.holdout < 1:
-            raise UsageError(f"--holdout is {self.holdout}. Give a share from 0 to below 1.")
+            raise UsageError(f"--holdout is {self.holdout}. Give a fraction from 0 to below 1.")
         for name in ("epochs", "batch", "lr", "minutes"):
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
@@ -149,7 +154,7 @@ class Settings:
 
     @property
     def new_network(self) -> str:
-        """The network to make if there is no `ckpt`."""
+        """The name of the network to create if there is no `ckpt`."""
         return self.network or ("lite" if self.teacher else "paper")
 
     @property
@@ -162,7 +167,7 @@ class Settings:
         return self.cache or self.out / "cache"
 
     def stages(self) -> list[Stage]:
-        """The stages of the paper's network, as these settings change them."""
+        """Return the stages of the paper's network, as these settings change them."""
         stages = list(RECIPES[self.recipe].stages)
         if self.stage == 2:
             stages = [stage for stage in stages if stage.frames > 1]
@@ -176,15 +181,18 @@ class Settings:
         return self.override(stages)
 
     def override(self, stages: list[Stage]) -> list[Stage]:
-        """Apply --epochs and --batch to `stages`, and scale their shares of the time to add up to one."""
-        total = sum(stage.share for stage in stages)
+        """Apply --epochs and --batch to `stages`, and scale their fractions of the time to add up to one."""
+        total = sum(stage.time_fraction for stage in stages)
         return [
             replace(
-                stage, epochs=self.epochs or stage.epochs, batch=self.batch or stage.batch, share=stage.share / total
+                stage,
+                epochs=self.epochs or stage.epochs,
+                batch=self.batch or stage.batch,
+                time_fraction=stage.time_fraction / total,
             )
             for stage in stages
         ]
 
     def size_of(self, stage: Stage) -> int:
-        """The input size at which this stage trains, rounded to a multiple of 32."""
+        """Return the input size at which this stage trains, rounded to a multiple of 32."""
         return max(SMALLEST_SIZE, 32 * round(self.size * stage.scale / 32))

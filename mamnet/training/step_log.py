@@ -13,14 +13,14 @@ LINES_PER_RUN = 50  # About this many lines are printed, and one more for each v
 
 
 class StepLog:
-    """Nothing is written before the first step, so a refused run and the ranks other than 0 create no log files."""
+    """Logs each step. Files are created at the first step, so a refused run and the ranks above 0 leave none."""
 
     def __init__(self, folder: Path, bar: Progress) -> None:
         self._folder, self._bar = folder, bar
         self._writer: SummaryWriter | None = None
         self._task: TaskID | None = None
         self._losses: list[float] = []  # The losses since the last printed line.
-        self._lines = 0
+        self._printed_lines = 0
 
     def add(self, step: Step) -> None:
         count = step.position.total_steps
@@ -34,10 +34,10 @@ class StepLog:
         self._losses.append(step.loss)
         status = f"stage {step.position.stage + 1}, step {count}, loss {sum(self._losses) / len(self._losses):.3f}"
         self._bar.update(self._task, completed=thousandths, description=f"Training, {status}")
-        if figures or int(step.progress * LINES_PER_RUN) > self._lines:
+        if figures or int(step.progress * LINES_PER_RUN) > self._printed_lines:
             scores = "".join(f", held-out {name} {value:.4f}" for name, value in figures.items())
             say(f"{step.progress:4.0%} {status}, {step.position.total_frames} frames{scores}")
-            self._lines = int(step.progress * LINES_PER_RUN)
+            self._printed_lines = int(step.progress * LINES_PER_RUN)
             self._losses.clear()
 
     def close(self) -> None:

@@ -1,7 +1,14 @@
-"""Pseudo-labels for unlabelled footage, predicted by a teacher network and kept in the cache folder."""
+"""Pseudo-labels for unlabelled footage, which a teacher network predicts.
+
+Training reads frames in random order, so the cache folder keeps a JPEG copy of each labelled frame beside its label.
+"""
 
 import json
 import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +20,7 @@ from rich.progress import Progress
 
 from runtime.clips import CLIP_FRAMES
 from runtime.errors import AccuracyError
-from runtime.files import atomic, write_json
+from runtime.files import flush, write_json
 from runtime.images import resize
 from runtime.progress import counted
 from runtime.scenes import is_cut
@@ -22,18 +29,19 @@ from .. import checkpoint, pretrained
 from ..base import Network
 from ..datasets import Video
 from ..disk import cache_name, file_identity, require_free_space
-from ..footage import find_sources, most_clips, sample_clips
+from ..footage import FOOTAGE_COPIES, find_sources, most_clips, sample_clips
 from .devices import mixed_precision
 from .recipe import Settings
+from .views import FEATURES_FOLDER
 
-CACHE_FORMAT = 1
 MAX_CLIPS = 2000
 # On a CPU, each minute of --minutes allows this many clips. The starter labels them in 12 seconds on one Zen 5 core.
 CLIPS_PER_MINUTE = 24
-MIN_TEACHER_SIZE = 288  # A teacher's maps get worse below this input size, so it is used even for a smaller student.
+MIN_TEACHER_SIZE = 288  # A teacher's maps get worse below this input size, so a teacher never runs at a smaller one.
 STORED_SCALE = 2  # Frames are stored this many times larger than the input size, so that crops of them stay sharp.
 _BYTES_PER_PIXEL = 0.6  # An upper estimate for a stored JPEG frame and its PNG label together.
-_MANIFEST = "clips.json"  # For each clip of one source, it lists the file names of the frames without their suffix.
+_MANIFEST = "clips.json"  # Lists the frames of each clip of one source video, as file names without a suffix.
+_HIDDEN_COPIES = ".labels-v1"  # Release 0.2.0 kept the copies of the footage in a folder of this name.
 
 
 def load_teacher(settings: Settings) -> Network | None:
@@ -42,25 +50,61 @@ def load_teacher(settings: Settings) -> Network | None:
     return pretrained.load_network(settings.teacher, settings.teacher_backbone_file, "--teacher-backbone-file")
 
 
+@contextmanager
+def cleaning_up_copies(settings: Settings, say: Callable[[str], None]) -> Iterator[None]:
+    """Delete the copies of the footage and their features if the block succeeds, or else tell the user where they are.
+
+    An unfinished run keeps them so that it resumes quickly, and so does a run with --cache, which other runs may share.
+    """
+    cache = settings.cache_folder
+    try:
+        yield
+        shutil.rmtree(cache / _HIDDEN_COPIES, ignore_errors=True)
+        if not settings.cache:
+            for name in (FOOTAGE_COPIES, FEATURES_FOLDER):
+                shutil.rmtree(cache / name, ignore_errors=True)
+            with suppress(OSError):  # The folder stays if the user has other files in it.
+                cache.rmdir()
+    finally:
+        for folder in (cache / FOOTAGE_COPIES, cache / _HIDDEN_COPIES):
+            if folder.exists():
+                say(f"Copies of frames of your footage remain in {folder}. Deleting that folder only costs time.")
+
+
 @dataclass(frozen=True)
 class Teacher:
+    """Labels the footage in `settings.videos` with `network`."""
+
     network: Network
     settings: Settings
     device: torch.device
+
+    @property
+    def _clip_budget(self) -> int:
+        if self.settings.minutes and self.device.type == "cpu":
+            return min(math.ceil(CLIPS_PER_MINUTE * self.settings.minutes), MAX_CLIPS)
+        return MAX_CLIPS
+
+    def digest(self) -> str:
+        """Return a checksum of the teacher's weights."""
+        return checkpoint.digest(checkpoint.state_of(self.network))
+
+    def find_footage(self) -> list[Video | Path]:
+        """Return the video files and the folders of frames that are to be labelled."""
+        sources = find_sources(self.settings.videos, most=max(self._clip_budget, 2))
+        # A video's existing labels are dropped, because `sample_clips` would take clips only from around them.
+        return [x if isinstance(x, Path) else replace(x, labels=(None,) * len(x.frames)) for x in sources]
 
     def label_footage(self, extra_bytes_per_frame: int, bar: Progress) -> list[Video]:
         """Return labelled clips from all over `settings.videos`. Each clip is a `Video` with the name of its source.
 
         The check for free space includes the `extra_bytes_per_frame` that training will later add to the cache.
         """
-        settings, total = self.settings, MAX_CLIPS
-        if settings.minutes and self.device.type == "cpu":
-            total = min(math.ceil(CLIPS_PER_MINUTE * settings.minutes), total)
-        sources = [_without_labels(source) for source in find_sources(settings.videos, most=max(total, 2))]
-        counts = _allocate_clips(total, list(counted(map(most_clips, sources), len(sources), "Measuring videos", bar)))
-        digest = checkpoint.digest(checkpoint.state_of(self.network))
+        settings, sources, digest = self.settings, self.find_footage(), self.digest()
+        available = list(counted(map(most_clips, sources), len(sources), "Measuring videos", bar))
+        counts = _allocate_clips(self._clip_budget, available)
         folders = [self._folder(source, count, digest) for source, count in zip(sources, counts, strict=True)]
-        missing = [index for index, folder in enumerate(folders) if not (folder / _MANIFEST).is_file()]
+        missing = [index for index, folder in enumerate(folders) if not folder.is_dir()]
 
         stored_size = max(STORED_SCALE * settings.size, MIN_TEACHER_SIZE)
         frames = sum(counts[index] for index in missing) * CLIP_FRAMES
@@ -69,14 +113,13 @@ class Teacher:
         self.network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         task = bar.add_task("Labelling the footage", total=frames)
         for index in missing:
-            folders[index].mkdir(parents=True, exist_ok=True)
-            manifest = []
-            for number, sample in enumerate(sample_clips(sources[index], counts[index], stored_size)):
-                manifest.append(self._label_clip(_until_first_cut(sample.pixels), number, folders[index]))
-                bar.advance(task, CLIP_FRAMES)
-            # The manifest is written last, so that an interrupted run labels this source again.
-            with atomic(folders[index] / _MANIFEST) as temporary:
-                write_json(temporary, manifest)
+            with _complete_or_absent(folders[index]) as folder:
+                manifest = []
+                for number, sample in enumerate(sample_clips(sources[index], counts[index], stored_size)):
+                    manifest.append(self._label_clip(_until_first_cut(sample.pixels), number, folder))
+                    bar.advance(task, CLIP_FRAMES)
+                write_json(folder / _MANIFEST, manifest)
+                flush(folder / _MANIFEST)
         bar.remove_task(task)
         return [clip for source, folder in zip(sources, folders, strict=True) for clip in _stored_clips(source, folder)]
 
@@ -84,8 +127,7 @@ class Teacher:
         """Return the folder for this source's labelled clips. Its name is a hash of everything that they depend on."""
         files = [source] if isinstance(source, Path) else source.frames
         key = (digest, self.settings.size, count, [file_identity(file) for file in files])
-        # The parent folder is hidden, so that a later search for footage does not find these frames.
-        return self.settings.cache_folder / f".labels-v{CACHE_FORMAT}" / cache_name(key)
+        return self.settings.cache_folder / FOOTAGE_COPIES / cache_name(key)
 
     def _label_clip(self, frames: np.ndarray, number: int, folder: Path) -> list[str]:
         """Write each frame and its predicted mask to `folder`, and return their file names without the suffix."""
@@ -104,8 +146,26 @@ class Teacher:
         with mixed_precision(torch.device("cpu")):
             maps = self.network(clip)[0].float()
         if not maps.isfinite().all():
-            raise AccuracyError(f"The teacher {self.settings.teacher} gives NaN. Use one from before it diverged.")
+            raise AccuracyError(f"The teacher {self.settings.teacher} gives NaN. Use an earlier checkpoint of it.")
         return maps.cpu().numpy()
+
+
+@contextmanager
+def _complete_or_absent(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, which is renamed to `folder` if the block succeeds.
+
+    Other processes may be filling the same cache. If one of them creates `folder` first, its folder is kept.
+    """
+    folder.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder.parent) as scratch:
+        temporary = Path(scratch, folder.name)
+        temporary.mkdir()
+        yield temporary
+        try:
+            temporary.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
 
 
 def _stored_clips(source: Video | Path, folder: Path) -> list[Video]:
@@ -116,11 +176,6 @@ def _stored_clips(source: Video | Path, folder: Path) -> list[Video]:
     ]
 
 
-def _without_labels(source: Video | Path) -> Video | Path:
-    """Drop a video's own labels, because `sample_clips` would otherwise take clips only from around them."""
-    return source if isinstance(source, Path) else replace(source, labels=(None,) * len(source.frames))
-
-
 def _until_first_cut(clip: np.ndarray) -> np.ndarray:
     cuts = [t for t, pair in enumerate(pairwise(clip), 1) if is_cut(*pair)]
     return clip[: min(cuts, default=len(clip))]
@@ -129,7 +184,7 @@ def _until_first_cut(clip: np.ndarray) -> np.ndarray:
 def _allocate_clips(total: int, available: list[int]) -> list[int]:
     """Divide `total` clips evenly among the sources, at least two each. Long sources make up for short ones."""
     counts = [0] * len(available)
-    for done, index in enumerate(np.argsort(available, kind="stable")):
-        even_share = (total - sum(counts)) // (len(available) - done)
-        counts[index] = min(available[index], max(even_share, 2))
+    for sources_done, index in enumerate(np.argsort(available, kind="stable")):
+        even_count = (total - sum(counts)) // (len(available) - sources_done)
+        counts[index] = min(available[index], max(even_count, 2))
     return counts

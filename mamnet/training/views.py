@@ -1,7 +1,7 @@
 """The augmented views that lite trains on, and the disk cache of their deep features.
 
-A view is a crop or an extension of a labelled frame. It is the same in every epoch, so the frozen deep encoder has to
-run on it only once.
+A view is a crop or an extension of a labelled frame. A view is the same in every epoch, so the frozen deep encoder has
+to run on it only once.
 """
 
 import math
@@ -37,7 +37,7 @@ VIDEO_VIEWS: dict[Kind, float] = {"whole": 1.5, "close": 0.7, "empty": 0.2}
 MIN_FAR_MARGIN = 0.1  # A far view extends only margins that are wider than this fraction of the frame.
 MIN_EMPTY_MARGIN = 0.3  # An empty view needs a margin that is wider than this fraction of the frame.
 
-CACHE_FORMAT = 1  # Increase it when the features, or the way that a view is rendered, change.
+FEATURES_FOLDER = "features-v1"  # Increase the number when the features, or the way that a view is rendered, change.
 ENCODING_BATCH = 4
 # The cache stores one byte for each value. On normalised features that adds 3% of noise, which does not harm training.
 _CACHE_DTYPE = torch.float8_e4m3fn
@@ -45,7 +45,7 @@ _CACHE_DTYPE = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class View:
-    """A fixed augmentation of frame `index` of `video`, whose objects lie in `box`. Nearby frames can share it."""
+    """A fixed augmentation of frame `index` of `video`, whose objects lie in `box`. It fits nearby frames too."""
 
     video: Video
     index: int
@@ -70,9 +70,10 @@ class View:
         return cv2.flip(image, 1) if flipped else image
 
 
-def views_of(video: Video, index: int, box: Box | None) -> list[View]:
-    """Choose a frame's views. They are seeded by its name, so runs with different seeds can share one cache."""
-    rng = np.random.default_rng(zlib.crc32(f"{video.name}/{video.frames[index].name}".encode()))
+def choose_views(video: Video, index: int, box: Box | None) -> list[View]:
+    """Choose a frame's views. The frame's name is the random seed, so runs with any --seed can share one cache."""
+    name = f"{video.name}/{video.frames[index].name}"
+    rng = np.random.default_rng(zlib.crc32(name.encode(errors="surrogatepass")))  # A file name need not be UTF-8.
     margin = max(_margins(box)) if box else 0
     possible = {"whole": True, "close": box, "far": margin > MIN_FAR_MARGIN, "empty": margin > MIN_EMPTY_MARGIN}
     return [
@@ -88,7 +89,7 @@ def _margins(box: Box) -> Box:
 
 
 def _crop(image: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """`region` is left, top, right and bottom, as fractions of the image."""
+    """Return the `region` of the image, given as left, top, right and bottom in fractions of the image's size."""
     height, width = image.shape[:2]
     left, top, right, bottom = (region * [width, height, width, height]).astype(int)
     return image[top : max(bottom, top + 1), left : max(right, left + 1)]
@@ -101,12 +102,12 @@ def _region_around(box: Box, rng: np.random.Generator) -> np.ndarray:
 
 def _region_beside(box: Box, rng: np.random.Generator) -> np.ndarray:
     """Return a random region within the widest margin."""
-    side = int(np.argmax(_margins(box)))  # 0 to 3 mean left, top, right and bottom.
-    depth = _margins(box)[side] - 0.02
+    edge = int(np.argmax(_margins(box)))  # 0 to 3 mean left, top, right and bottom.
+    depth = _margins(box)[edge] - 0.02
     length = min(depth * rng.uniform(1, 1.8), 1)
     start = rng.uniform(0, 1 - length)
-    low, high = (0, depth) if side < 2 else (1 - depth, 1)
-    return np.array([start, low, start + length, high] if side % 2 else [low, start, high, start + length])
+    low, high = (0, depth) if edge < 2 else (1 - depth, 1)
+    return np.array([start, low, start + length, high] if edge % 2 else [low, start, high, start + length])
 
 
 def _extend_background(image: np.ndarray, box: Box, rng: np.random.Generator) -> np.ndarray:
@@ -129,21 +130,21 @@ def _reflected(indices: np.ndarray, margin: float, count: int) -> np.ndarray:
 
 
 class FeatureCache:
-    """Has one file for each view. Its name is a hash of its inputs, so a changed frame or encoder never matches it."""
+    """Stores each view's deep features in a file. A changed frame or encoder leads to another file name."""
 
     def __init__(self, folder: Path, size: int, encoder_digest: str) -> None:
-        self.folder = folder / f"features-v{CACHE_FORMAT}"
+        self.folder = folder / FEATURES_FOLDER
         self.size, self._encoder_digest = size, encoder_digest
         self._shape = (1 + (size // STRIDE) ** 2, DeepEncoder.CHANNELS)
         self.bytes_per_view = math.prod(self._shape)
 
     def read(self, view: View) -> Tensor:
-        """Return the view's tokens as raw bytes, which `decode` converts to floats."""
+        """Return the view's tokens as raw bytes, which `to_floats` converts to floats."""
         return torch.from_numpy(np.fromfile(self._path(view), np.uint8)).view(self._shape)
 
     @staticmethod
-    def decode(stored: Tensor) -> Tensor:
-        return stored.view(_CACHE_DTYPE).float()
+    def to_floats(raw_bytes: Tensor) -> Tensor:
+        return raw_bytes.view(_CACHE_DTYPE).float()
 
     def fill(self, views: Sequence[View], encode: Callable[[Tensor], Tensor], bar: Progress) -> None:
         """Encode and store the views that are not in the cache yet."""
@@ -154,7 +155,7 @@ class FeatureCache:
             batch = missing[start : start + ENCODING_BATCH]
             frames = np.stack([view.render(read_still(view.video.frames[view.index]), self.size) for view in batch])
             for view, tokens in zip(batch, encode(torch.from_numpy(frames)).to(_CACHE_DTYPE).cpu(), strict=True):
-                # Other ranks and runs may be reading the cache, so rename the file only once it is complete.
+                # Other processes may be reading the cache, so rename the file only once it is complete.
                 temporary = self._path(view).with_suffix(f".{uuid.uuid4().hex}")
                 temporary.write_bytes(tokens.view(torch.uint8).numpy().tobytes())
                 temporary.replace(self._path(view))
@@ -167,6 +168,6 @@ class FeatureCache:
         return self.folder / f"{cache_name(key)}.fp8"
 
     def _contains(self, view: View) -> bool:
-        """The file's size is checked too, because a power cut may have truncated it."""
+        """Whether the view's file exists and has its full size. A power cut may have truncated the file."""
         path = self._path(view)
         return path.is_file() and path.stat().st_size == self.bytes_per_view
