@@ -19,12 +19,24 @@ def encode(codec, frame, options=None):
     return b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None)))
 
 
+def to_hdr(light, transfer):
+    """The BT.2020 signal from 0 to 1, in PQ (16) or HLG (18), for linear BT.709 light whose white is 203 nits."""
+    nits = 203 * light @ np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]).T
+    if transfer == 16:
+        power = (nits / 10000) ** (2610 / 16384)
+        return ((3424 / 4096 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)
+    luminance = nits @ (0.2627, 0.678, 0.0593) / 1000
+    scene = nits / 1000 / np.maximum(luminance[..., None], 1e-9) ** (1 / 6)
+    bright = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
+    return np.where(scene <= 1 / 12, np.sqrt(3 * scene), bright)
+
+
 def box(kind, *parts, version=None):
     content = (b"" if version is None else bytes([version, 0, 0, 0])) + b"".join(parts)
     return struct.pack(">I4s", len(content) + 8, kind) + content
 
 
-def tiled_heic(image, quarter_turns=0, primaries=1):
+def tiled_heic(image, quarter_turns=0, primaries=1, transfer=13):
     """As phones write it: a grid of HEVC tiles, here two of 64 by 64, and the rotation that makes it upright."""
     tiles = []
     for left in (0, 64):
@@ -37,7 +49,7 @@ def tiled_heic(image, quarter_turns=0, primaries=1):
     properties = [
         box(b"hvcC", bytes.fromhex("0101600000009000000000001ef000fcfdf8f800000f"), bytes([len(arrays)]), *arrays),
         box(b"ispe", struct.pack(">2I", 64, 64), version=0),
-        box(b"colr", b"nclx", struct.pack(">3HB", primaries, 13, 6, 0)),
+        box(b"colr", b"nclx", struct.pack(">3HB", primaries, transfer, 6, 0)),
         box(b"ispe", struct.pack(">2I", 128, 64), version=0),
         box(b"irot", bytes([quarter_turns])),
     ]

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from runtime.video.frame import BT601, Frame, convert
+from runtime.video.reading.tags import Tags
 from runtime.video.settings import Settings
 from runtime.video.writing import video_sink
 from runtime.video.writing.video_sink import CAN_SHARE_CUDA_CONTEXT, LOW_LATENCY, NVENC, VideoSink
@@ -30,6 +31,7 @@ def write(path, gpu, mode="overlay", width=96):
     pixels = convert(av.VideoFrame.from_ndarray(image, "rgb24"), "yuv444p", BT601)
     frames = [Frame(pixels, index, 1, Fraction(1, 25), Fraction(1)) for index in range(3)]
     header = SimpleNamespace(name="in.mp4", first=frames[0], rate=25, origin=0, live=False, has_pauses=False, audio=[])
+    header.tags, header.stopped = Tags(), lambda: False
     with closing(VideoSink(path, Settings(mode, path.suffix[1:]), header, gpu)) as sink:
         for frame in frames:
             sink.write(SimpleNamespace(frame=frame, saliency=np.eye(8, dtype=np.float32)))

@@ -9,16 +9,17 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from runtime import InputError
 from runtime.images import list_images
-from runtime.video.frame import RGB, convert
+from runtime.refinement import Region
 from runtime.video.reading import decode_clips, read_still
 from runtime.video.reading.source import Source
+from runtime.video.transparency import BACKDROP
 
 from .helpers import ball, noise, python, write_image
-from .image_files import RED_IS_GREEN, SRGB, encode, tiled_heic
+from .image_files import RED_IS_GREEN, SRGB, encode, tiled_heic, to_hdr
 from .videos import serving
 
 FRAME, MASK = ball(width=128)
@@ -31,7 +32,7 @@ def assert_reads(path, expected, within=0.0):
     assert np.abs(pixels.astype(int) - expected).mean() <= within
     with Source(str(path)) as source:
         (frame,) = source.frames()
-    np.testing.assert_array_equal(convert(frame.av_frame, "rgb24", RGB).to_ndarray(), pixels)
+    np.testing.assert_array_equal(frame.rgb(Region.whole(frame.shape), frame.shape), pixels)
 
 
 @pytest.mark.parametrize("options", [{}, {"subsampling": 0, "progressive": True}, {"icc_profile": SRGB}])
@@ -58,6 +59,39 @@ def test_a_heic_from_a_server_is_refused_and_not_taken_for_its_first_tile():
 def test_a_wide_gamut_that_is_declared_without_a_profile_is_applied(tmp_path):
     (tmp_path / "a.heic").write_bytes(tiled_heic(np.full_like(FRAME, (184, 55, 49)), primaries=12))
     assert_reads(tmp_path / "a.heic", np.full_like(FRAME, (200, 40, 40)), 3)
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["PQ", "HLG"])
+@pytest.mark.parametrize("suffix", ["heic", "png"])
+def test_an_hdr_image_is_as_bright_as_its_sdr_version(tmp_path, suffix, transfer):
+    sdr = np.full_like(FRAME, (180, 130, 90))
+    hdr = (255 * to_hdr(((sdr / 255 + 0.055) / 1.055) ** 2.4, transfer)).round().astype(np.uint8)
+    path = tmp_path / f"a.{suffix}"
+    if suffix == "heic":
+        path.write_bytes(tiled_heic(hdr, primaries=9, transfer=transfer))
+    else:
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add(b"cICP", bytes([9, transfer, 0, 1]))
+        Image.fromarray(hdr).save(path, pnginfo=chunks)
+    assert_reads(path, sdr, 4)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+def test_an_image_from_a_server_has_its_colour_profile_applied(tmp_path, suffix):
+    PHOTO.save(path := tmp_path / f"a.{suffix}", icc_profile=RED_IS_GREEN, dpi=(300, 300))
+    server = serving(path.read_bytes(), header=f"Content-Length: {path.stat().st_size}\r\n")
+    with server as port, Source(f"http://127.0.0.1:{port}/{path.name}") as source:
+        (frame,) = source.frames()
+    assert np.abs(frame.rgb(Region.whole(frame.shape), frame.shape) - FRAME[..., [1, 0, 2]].astype(int)).mean() < 5
+    assert suffix == "webp" or frame.dpi == pytest.approx((300, 300), abs=0.01)
+
+
+@pytest.mark.parametrize(("profile", "channels"), [(RED_IS_GREEN, [1, 0, 2]), (b"broken", [0, 1, 2])], ids="ab")
+def test_an_animated_png_has_its_colour_profile_applied(tmp_path, profile, channels):
+    PHOTO.save(tmp_path / "a.png", icc_profile=profile, save_all=True, append_images=[PHOTO.rotate(180), PHOTO])
+    with Source(str(tmp_path / "a.png")) as source:
+        shown = np.array([frame.rgb(Region.whole(frame.shape), frame.shape) for frame in source.frames()], int)
+    assert np.abs(shown[::2] - FRAME[..., channels]).mean() < 1
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))
@@ -120,7 +154,7 @@ def test_tiffs_with_separate_planes_and_alpha(tmp_path, kind, scale, layout):
     planes = (np.moveaxis(np.dstack([FRAME, MASK]), 2, 0) * float(scale)).astype(kind)
     options = {"photometric": "rgb", "planarconfig": "separate", "extrasamples": ["unassalpha"]}
     tifffile.imwrite(tmp_path / "a.tif", planes, **options, **layout)
-    assert_reads(tmp_path / "a.tif", FRAME * (MASK[..., None] > 0))
+    assert_reads(tmp_path / "a.tif", np.where(MASK[..., None], FRAME, BACKDROP))
 
 
 def test_a_floating_point_tiff_with_a_predictor(tmp_path):
@@ -129,11 +163,11 @@ def test_a_floating_point_tiff_with_a_predictor(tmp_path):
     assert_reads(tmp_path / "a.tif", FRAME)
 
 
-def test_a_palettes_transparent_colour_shows_as_black(tmp_path):
+def test_a_palettes_transparent_colour_shows_as_grey(tmp_path):
     image = Image.fromarray(MASK // 255).convert("P")
     image.putpalette([0, 0, 255, 200, 30, 30])
     image.save(tmp_path / "a.png", transparency=0)
-    assert_reads(tmp_path / "a.png", (MASK[..., None] > 0) * (200, 30, 30))
+    assert_reads(tmp_path / "a.png", np.where(MASK[..., None], (200, 30, 30), BACKDROP))
 
 
 def test_a_dpx_frame_of_ten_bits(tmp_path):

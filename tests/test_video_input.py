@@ -10,8 +10,10 @@ import pytest
 from runtime import InputError
 from runtime.images import resize
 from runtime.video.reading.source import Source
+from runtime.video.transparency import BACKDROP
 
 from .helpers import ball, noise, write_image
+from .image_files import to_hdr
 from .videos import balls, ffmpeg, needs_ffmpeg, write_video
 
 
@@ -66,20 +68,36 @@ def test_matrix_and_range_are_honoured(tmp_path, filters, tags):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("transfer", ["smpte2084", "arib-std-b67"])
-def test_hdr_is_mapped_to_sdr(tmp_path, transfer):
-    master = write_video(tmp_path / "master.mkv", balls(), "ffv1", "bgr0")
-    to_hdr = f"format=gbrp,zscale=tin=bt709:pin=bt709:t={transfer}:p=bt2020:m=bt2020nc:r=tv:npl=203,format=yuv420p10le"
-    for name, trc, primaries in (("hdr.mp4", transfer, "bt2020"), ("unmapped.mp4", "bt709", "bt709")):
-        tags = ["-colorspace", "bt2020nc", "-color_trc", trc, "-color_primaries", primaries]
-        ffmpeg("-i", master, "-vf", to_hdr, *tags, "-crf", 5, tmp_path / name)
+@pytest.mark.parametrize(("transfer", "name"), [(16, "smpte2084"), (18, "arib-std-b67")])
+def test_hdr_is_as_bright_as_its_sdr_version_and_keeps_its_highlights_apart(tmp_path, transfer, name):
+    sdr = np.random.default_rng(0).integers(30, 200, (64, 64, 3))
+    light = (sdr / 255) ** 2.4
+    light[0, :4] = np.array([0, 1, 2, 4.5])[:, None]
+    (tmp_path / "raw").write_bytes((65535 * to_hdr(light, transfer)).round().astype("<u2").tobytes())
+    raw = ["-f", "rawvideo", "-pix_fmt", "rgb48le", "-s", "64x64", "-i", tmp_path / "raw"]
+    tags = ["-colorspace", "bt2020nc", "-color_trc", name, "-color_primaries", "bt2020", "-color_range", "tv"]
+    to_yuv = "scale=out_color_matrix=bt2020,format=yuv444p10le"
+    ffmpeg(*raw, "-vf", to_yuv, *tags, "-c:v", "ffv1", tmp_path / "a.mkv")
+    (shown,) = seen(tmp_path / "a.mkv")
+    assert np.abs(shown - sdr)[1:].mean() < 2
+    black, white, bright, brightest = shown[0, :4, 1]
+    assert black < 2
+    assert 230 < white < bright - 5 < brightest - 8
 
-    def hues(path):  # Tone mapping leaves room for highlights, so brightness is no measure of it.
-        frames = seen(path)
-        return frames / frames.mean()
 
-    mapped, unmapped = (np.abs(hues(tmp_path / name) - hues(master)).mean() for name in ("hdr.mp4", "unmapped.mp4"))
-    assert mapped < 0.7 * unmapped
+def test_hdr_can_be_turned_by_any_angle(tmp_path):
+    def tilted_pq(stream):
+        stream.codec_context.color_trc = 16
+        stream.set_display_rotation(30)
+
+    grey = np.full((64, 64, 3), 255 * to_hdr(np.full(3, 0.5**2.4), 16), np.uint8)
+    assert seen(write_video(tmp_path / "a.mp4", [grey], setup=tilted_pq))[0, 32, 32] == pytest.approx([128] * 3, abs=6)
+
+
+def test_a_webm_with_alpha_is_turned_as_its_container_says(tmp_path):
+    stored = [np.dstack([np.rot90(frame, -1), np.full((96, 64), 255, np.uint8)]) for frame in balls(3)]
+    turn = lambda stream: stream.set_display_rotation(90)  # noqa: E731
+    assert_shows(write_video(tmp_path / "a.webm", stored, "libvpx-vp9", "yuva420p", setup=turn), balls(3))
 
 
 @needs_ffmpeg
@@ -115,7 +133,7 @@ def test_other_kinds_of_image(tmp_path, kind):
     stored, shown = {
         "grey": (frame[..., 1], frame[..., [1, 1, 1]]),
         "16-bit": (frame.astype(np.uint16) * 257, frame),
-        "transparent": (np.dstack([frame[..., ::-1], mask]), frame * (mask[..., None] > 0)),
+        "transparent": (np.dstack([frame[..., ::-1], mask]), np.where(mask[..., None], frame, np.uint8(BACKDROP))),
     }[kind]
     write_image(tmp_path / "a.png", stored)
     assert_shows(tmp_path / "a.png", [np.ascontiguousarray(shown)], within=1)

@@ -12,16 +12,17 @@ import av
 
 from .containers import SIZE_LIMIT, is_broadcast, lacks_pts
 from .nvdec import Nvdec
+from .side_data import SideData
 
-# FFmpeg's own VP8 and VP9 decoders ignore the alpha channel, which WebM stores separately. These do not.
+# FFmpeg's default VP8 and VP9 decoders ignore the alpha channel, which WebM stores separately. libvpx decodes it.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-_SILENT_DECODERS = ("hevc", "mjpeg")  # These report damage only if they are told to fail on it.
+_SILENT_DECODERS = ("hevc", "mjpeg")  # These decoders report damage only if they are told to fail on it.
 # These errors do not mean damage. Decoders refuse a frame that exceeds the size limit with EINVAL or ERANGE.
 _FATAL_ERRORS = (errno.ENOMEM, errno.EINVAL, errno.ERANGE, errno.EAGAIN)
-_DV_BLOCK_BYTES = 80
+_DV_BLOCK_BYTES = 80  # A DV frame consists of blocks of this size.
 _MAX_DECODER_DELAY = 33  # The most frames that a decoder's threads and its reordering can buffer together.
 _MAX_RECENT_BYTES = 2**24
-# A lost frame is replaced only if its timestamp is further than this many frame durations from each neighbour's.
+# A lost frame is replaced only if its timestamp is further than this many frame durations from both neighbours.
 _MIN_REPLACEMENT_DISTANCE = 0.6
 
 
@@ -34,11 +35,14 @@ class DecodedFrame(NamedTuple):
 
 
 class _RecentPackets:
-    """The packets whose frames may still be inside the decoder, in groups that each start with a key frame."""
+    """The packets whose frames may still be inside the decoder, in groups that each start with an intra frame."""
 
     def __init__(self) -> None:
         self.groups: deque[list[av.Packet]] = deque()
-        self.undelivered_pts: set[int | None] = set()  # The timestamps of those that have produced no frame.
+        # These are the timestamps that the decoder has not yet returned on a frame, exactly as the packets have them.
+        # `VideoDecoder._pending_pts` differs: a timestamp leaves that list as soon as any frame, even a replacement, is
+        # yielded at or after it, and the list also covers older packets.
+        self.undelivered_pts: set[int | None] = set()
         self._count = self._bytes = 0
 
     def add(self, packet: av.Packet) -> None:
@@ -62,12 +66,19 @@ class _RecentPackets:
 class VideoDecoder:
     """Decodes one video stream. Unless the source is `live`, a frame that is lost is replaced by the previous one.
 
-    `frame_duration` is the usual duration of a frame, in the stream's time base.
+    `frame_duration` is the usual duration of a frame, in the stream's time base. A key frame here is the codec's: a
+    frame at which decoding can start.
+
+    Attributes:
+        first_packet: The content of the first packet that has any.
+        side_data: Holds the first frame's rotation, projection and stereo layout.
     """
 
     def __init__(self, stream: av.VideoStream, frame_duration: int, live: bool, nvdec: Nvdec) -> None:
         self._frame_duration, self._live, self._nvdec = frame_duration, live, nvdec
         self._context = _context_for(stream)
+        self.first_packet = b""
+        self.side_data = SideData(stream, self._context, nvdec)
         self._context.thread_type = "SLICE" if live else "AUTO"  # Frame threads would add latency.
         if self._context.name in _SILENT_DECODERS and not live:
             self._context.options = {**self._context.options, "err_detect": "explode"}
@@ -77,15 +88,16 @@ class VideoDecoder:
         # until a packet's timestamp steps back, which true presentation timestamps do when frames are reordered.
         is_mp4_or_matroska = container.format.name.startswith(("mov", "matroska"))
         self._pts_may_be_dts = is_mp4_or_matroska and self._context.name == "h264" and not live
-        # A broadcast or a stream is joined at any point, so errors before its first key frame are not damage.
-        self._has_started = not (live or is_broadcast(container))
+        # A receiver may tune into a broadcast or a live stream anywhere, so errors count only from the first key frame.
+        self._counts_errors = not (live or is_broadcast(container))
         self._first_pts: int | None = None
-        self._pending_pts: list[int] = []  # The sorted timestamps of the packets that have produced no frame yet.
+        self._pending_pts: list[int] = []  # The sorted timestamps at which a frame has yet to be yielded.
         self._corrupt_flags = deque([False, False], maxlen=2)  # The demuxer's flags on the last two packets.
         self._recent = _RecentPackets()
         self._last_frame: DecodedFrame | None = None
         self._last_packet: av.Packet | None = None
-        self._decode_errors = self._concealed_frames = self._incomplete_packets = 0
+        self._decode_errors = self._incomplete_packets = 0
+        self._patched_frames = 0  # Counts frames that the decoder concealed damage in, and repeats of an earlier frame.
 
     @property
     def has_frames(self) -> bool:
@@ -93,8 +105,8 @@ class VideoDecoder:
 
     @property
     def damaged_frames(self) -> int:
-        """The three counters may all notice the same frame, so this is their maximum and not their sum."""
-        return max(self._concealed_frames, self._decode_errors, self._incomplete_packets)
+        """The number of damaged frames so far. Three counters may all notice the same frame, so it is their maximum."""
+        return max(self._patched_frames, self._decode_errors, self._incomplete_packets)
 
     @property
     def ends_in_zeros(self) -> bool:
@@ -106,15 +118,20 @@ class VideoDecoder:
 
     @property
     def ends_within_a_packet(self) -> bool:
+        """Whether the demuxer flagged the last packet as corrupt, which it does if the input ends partway through."""
         return self._last_packet is not None and self._last_packet.is_corrupt
 
     def decode(self, packet: av.Packet) -> Iterator[DecodedFrame]:
         """Yield the frames that this packet completes. An empty packet without a timestamp marks the end."""
         if packet.size:
             if self._last_packet is None:
+                self.first_packet = bytes(packet)
                 self._context = self._nvdec.choose_decoder(self._context, packet)
+            self.side_data.attach_to(packet)
             self._track(packet)
-        elif packet.dts is not None:  # This means "repeat the previous frame", but the decoder would see it as the end.
+        elif packet.dts is not None:
+            # An empty packet with a timestamp keeps the previous frame on screen. We skip it, because the decoder would
+            # take it for the end.
             return
         for frame in self._decode_or_count_error(packet):
             yield from self._emit(frame)
@@ -129,25 +146,30 @@ class VideoDecoder:
         if self._last_packet is not None and (packet.pts or 0) <= (self._last_packet.pts or 0):
             self._pts_may_be_dts = False
         self._last_packet = packet
-        # Where two recordings are joined, FFmpeg flags the end of the first as corrupt although nothing is missing. So
-        # a flag counts only if neither of the next two packets is a key frame.
+        # Where two recordings are concatenated, FFmpeg flags the end of the first as corrupt although nothing is
+        # missing. So a flag counts only if neither of the next two packets is a key frame.
         if packet.is_keyframe:
             self._corrupt_flags.extend([False, False])
-            self._has_started = True
+            self._counts_errors = True
         if self._corrupt_flags[0] or self._is_unfinished_dv(packet):
             self._incomplete_packets += 1
         self._corrupt_flags.append(packet.is_corrupt)
-        if self._has_started and self._first_pts is None:
+        if self._counts_errors and self._first_pts is None:
             self._first_pts = packet.pts
         if not self._live:
             self._recent.add(packet)
         if packet.pts is None or self._first_pts is None or packet.is_discard:
             return
-        if packet.pts >= self._first_pts:  # An earlier frame refers to one from before the start of the file.
+        # The leading frames of an open GOP are shown before its key frame, and refer to the previous GOP. At the start
+        # of the input they cannot be decoded, so they are not expected and do not count as lost.
+        if packet.pts >= self._first_pts:
             insort(self._pending_pts, packet.pts)
 
     def _is_unfinished_dv(self, packet: av.Packet) -> bool:
-        """The DV decoder accepts any bytes. A complete frame's last block contains its number, so it is never zero."""
+        """Return whether this is a DV frame that ends in zeros, which the DV decoder would accept without an error.
+
+        Each block starts with an ID that states its position in the frame, so a real last block is never all zeros.
+        """
         return self._context.name == "dvvideo" and not any(bytes(packet)[-_DV_BLOCK_BYTES:])
 
     def _decode_or_count_error(self, packet: av.Packet) -> list[av.VideoFrame]:
@@ -158,7 +180,7 @@ class VideoDecoder:
             is_dav1d_damage = self._context.name == "libdav1d" and error.errno == errno.ENOMEM
             if error.errno in _FATAL_ERRORS and not (self._live or is_dav1d_damage):
                 raise
-            if self._has_started:
+            if self._counts_errors:
                 self._decode_errors += 1
         if self._context.name == "mjpeg" and packet.size:  # A player shows the intact part of a damaged JPEG.
             lenient = av.CodecContext.create("mjpeg", "r")
@@ -170,9 +192,11 @@ class VideoDecoder:
 
     def _emit(self, frame: av.VideoFrame) -> Iterator[DecodedFrame]:
         """Yield replacements for any frames that were lost before this one, and then this one."""
+        if not self.has_frames:
+            self.side_data.read_first_frame(frame)
         self._recent.undelivered_pts.discard(frame.pts)
         if frame.is_corrupt:
-            self._concealed_frames += 1
+            self._patched_frames += 1
         pts = self._presentation_timestamp(frame)
         if pts is not None:
             lost = self._pending_pts[: bisect_left(self._pending_pts, pts)]
@@ -185,13 +209,16 @@ class VideoDecoder:
         yield self._last_frame
 
     def _presentation_timestamp(self, frame: av.VideoFrame) -> int | None:
-        """Frames leave the decoder in display order, so one without a true timestamp takes the earliest pending one."""
+        """Return the frame's timestamp or, if the container has no true one, the earliest pending timestamp.
+
+        The earliest is right because frames leave the decoder in display order.
+        """
         pending = self._pending_pts
         if not pending:
             return frame.pts
         if self._lacks_pts:
-            # A frame's dts is that of the packet which made the decoder release it. If more packets than the reorder
-            # depth came before that one, then the extra ones were lost, and their timestamps are skipped.
+            # A frame carries the dts of the packet that made the decoder release it. If more pending packets than the
+            # reorder depth precede that packet, then the extra packets were lost, and their timestamps are skipped.
             earlier_packets = 0 if frame.dts is None else bisect_left(pending, frame.dts)
             lost = max(earlier_packets - self._context.reorder_depth, 0)
             return pending[min(lost, len(pending) - 1)]
@@ -200,24 +227,24 @@ class VideoDecoder:
         return frame.pts
 
     def _replace_lost_frames(
-        self, lost: list[int], frame: av.VideoFrame, monotonic_pts: int | None
+        self, lost: list[int], frame: av.VideoFrame, next_pts: int | None
     ) -> Iterator[DecodedFrame]:
-        """Repeat `frame` at the timestamps in `lost`."""
+        """Repeat `frame` at the timestamps in `lost`. `next_pts` belongs to the decoded frame that follows, if any."""
         # Without damage, a packet that produces no frame is normal: it may be a second field, or contain no change.
-        if self._live or not (self._decode_errors or self._concealed_frames):
+        if self._live or not (self._decode_errors or self._patched_frames):
             return
         min_distance = _MIN_REPLACEMENT_DISTANCE * self._frame_duration
         for pts in lost:
             previous_pts = self._last_frame.pts if self._last_frame else None
-            if all(other is None or abs(pts - other) > min_distance for other in (previous_pts, monotonic_pts)):
-                self._concealed_frames += 1
+            if all(other is None or abs(pts - other) > min_distance for other in (previous_pts, next_pts)):
+                self._patched_frames += 1
                 self._last_frame = DecodedFrame(frame, pts, self._frame_duration)
                 yield self._last_frame
 
     def _recover_last_frames(self) -> Iterator[DecodedFrame]:
-        """After an error in the last packets, PyAV cannot flush the frames that the decoder's threads still hold.
+        """Yield the frames that the decoder's threads still hold, which PyAV cannot flush after a late error.
 
-        So we decode those packets again, and push their frames out by sending a key frame repeatedly.
+        We decode the last packets again, and push their frames out by sending a key frame repeatedly.
         """
         packets = [packet for group in self._recent.groups for packet in group]
         if not self._pending_pts or not packets or packets[0].pts is None:
@@ -232,7 +259,7 @@ class VideoDecoder:
 
 
 def _context_for(stream: av.VideoStream) -> av.VideoCodecContext:
-    """Return the stream's own decoder, unless that would ignore the stream's alpha channel."""
+    """Return the stream's default decoder, or libvpx if the default would ignore the stream's alpha channel."""
     default = stream.codec_context
     has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
     if not has_alpha or default.name not in _ALPHA_DECODERS:

@@ -1,24 +1,26 @@
 """Reading an image file as a viewer would show it. Every command reads images through this module.
 
-Pillow reads most formats, and tifffile most TIFF files. PyAV is imported only for DPX, OpenEXR and HDR images.
+Pillow reads most formats, and tifffile most TIFF files. PyAV is imported only for DPX and OpenEXR.
 """
 
+import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from PIL import ExifTags, Image
 
 from ...errors import InputError, MamError, first_line, is_out_of_memory, require
 from ...images import IMAGE_SUFFIXES, RAW_SUFFIXES
-from .colours import HDR_TRANSFERS, WIDE_PRIMARIES, linear_to_srgb, to_srgb, wide_gamut_to_srgb
+from ..transparency import over_backdrop, premultiply
+from .colours import HDR_TRANSFERS, WIDE_PRIMARIES, linear_to_srgb, to_srgb, tone_map, wide_gamut_to_srgb
 from .validation import MAX_SIDE, check_size, declared_size
 
-# Pillow detects a format from a file's content. Only these are allowed, since it hands some others to outside programs.
+# Pillow detects a format from a file's content. We allow only these, since it hands some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "AVIF", "GIF", "JPEG2000", "PSD", "QOI", "SGI", "PCX", "TGA")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")
 _DPX_AND_EXR_SIGNATURES = (b"SDPX", b"XPDS", b"v/1\x01")
@@ -37,6 +39,11 @@ _UNDO_ORIENTATION = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+_EXIF_UNITS_PER_INCH = {2: 1, 3: 2.54}  # The values of the ResolutionUnit tag for inches and for centimetres.
+_RESOLUTION_TAGS = (ExifTags.Base.XResolution, ExifTags.Base.YResolution, ExifTags.Base.ResolutionUnit)
+_MAX_DPI = 10**6
+
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -47,19 +54,27 @@ class ImageInfo:
         size: The width and height once the image is upright.
         from_camera: Whether the metadata has a camera model or an exposure time.
         pages: The number of images in a TIFF or HEIF file.
+        dpi: The horizontal and vertical print resolution once the image is upright, if the file has one.
     """
 
     size: tuple[int, int]
     from_camera: bool = False
     pages: int = 1
+    dpi: tuple[float, float] | None = None
 
 
 def read_still(path: Path) -> np.ndarray:
-    """Return an image as upright uint8 sRGB of shape (H, W, 3), with transparent pixels black.
+    """Return an image as the network sees it: upright uint8 sRGB of shape (height, width, 3), grey where transparent.
 
     Args:
         path: An image file. If it contains several images, the main or first one is read.
     """
+    pixels = read_pixels(path)
+    return pixels if pixels.shape[2] == 3 else over_backdrop(premultiply(pixels))
+
+
+def read_pixels(path: Path) -> np.ndarray:
+    """Return an image as upright uint8 sRGB. If the file has alpha, return RGBA that is not premultiplied."""
     if path.suffix.lower() in RAW_SUFFIXES:  # Many are TIFF files, and we would get only their thumbnail.
         raise InputError(f"{path} is a camera's raw file. Develop it to JPEG or TIFF first.")
     signature = read_signature(path)
@@ -77,14 +92,19 @@ def read_still(path: Path) -> np.ndarray:
 
 
 def read_animation(path: Path) -> Iterator[tuple[np.ndarray, int]]:
-    """Yield each frame as `read_still` would return it, with its duration in milliseconds."""
+    """Yield each frame as `read_pixels` would return it, with its duration in milliseconds."""
     with _open_image(path) as image:
         max_ignored = 0 if image.format == "AVIF" else _MAX_IGNORED_DURATION_MS
+        elapsed = 0
         for index in range(getattr(image, "n_frames", 1)):
             image.seek(index)
             pixels = _upright_srgb(image, path)
             duration = round(image.info.get("duration", 0))
-            yield pixels, duration if duration > max_ignored else _DEFAULT_DURATION_MS
+            if image.format == "AVIF" and duration:  # Rounded durations would add up to a drift from the audio.
+                duration = max(image.info["timestamp"] + duration - elapsed, 1)
+            duration = duration if duration > max_ignored else _DEFAULT_DURATION_MS
+            elapsed += duration
+            yield pixels, duration
 
 
 def read_info(path: Path) -> ImageInfo:
@@ -100,16 +120,48 @@ def read_info(path: Path) -> ImageInfo:
         from .tiff import count_pages, open_tiff
 
         with _decoder_errors(path), open_tiff(path) as (file, page):
-            size = _upright_size((page.imagewidth, page.imagelength), page.tags.valueof(ExifTags.Base.Orientation))
-            return ImageInfo(size, ExifTags.Base.Model in page.tags, count_pages(file))
+            orientation = page.tags.valueof(ExifTags.Base.Orientation)
+            return ImageInfo(
+                size=_upright((page.imagewidth, page.imagelength), orientation),
+                from_camera=ExifTags.Base.Model in page.tags,
+                pages=count_pages(file),
+                dpi=_upright_dpi(None, [page.tags.valueof(tag) for tag in _RESOLUTION_TAGS], orientation),
+            )
     with _open_image(path) as image:
-        # Pillow would decode a whole PNG to look for EXIF data after its pixels.
-        exif = Image.Exif() if image.format == "PNG" and "exif" not in image.info else _read_exif(image)
-        return ImageInfo(
-            size=_upright_size(image.size, exif.get(ExifTags.Base.Orientation)),
-            from_camera=ExifTags.Base.Model in exif or ExifTags.Base.ExposureTime in exif.get_ifd(ExifTags.IFD.Exif),
-            pages=getattr(image, "n_frames", 1) if image.format == "HEIF" else 1,
-        )
+        return _info_of(image)
+
+
+def read_dpi(content: bytes) -> tuple[float, float] | None:
+    """Return `ImageInfo.dpi` for the bytes of an image file, or None if Pillow cannot read its header."""
+    with suppress(Exception), Image.open(io.BytesIO(content), formats=("JPEG", "PNG", "TIFF", "BMP")) as image:
+        return _info_of(image).dpi
+    return None
+
+
+def _info_of(image: Image.Image) -> ImageInfo:
+    # Pillow would decode a whole PNG to look for EXIF data after its pixels.
+    exif = Image.Exif() if image.format == "PNG" and "exif" not in image.info else _read_exif(image)
+    orientation = exif.get(ExifTags.Base.Orientation)
+    return ImageInfo(
+        size=_upright(image.size, orientation),
+        from_camera=ExifTags.Base.Model in exif or ExifTags.Base.ExposureTime in exif.get_ifd(ExifTags.IFD.Exif),
+        pages=getattr(image, "n_frames", 1) if image.format == "HEIF" else 1,
+        dpi=_upright_dpi(image.info.get("dpi"), [exif.get(tag) for tag in _RESOLUTION_TAGS], orientation),
+    )
+
+
+def _upright_dpi(header_dpi: Any, tags: list[Any], orientation: int | None) -> tuple[float, float] | None:
+    """Return the resolution in the format's header, or else in the values of `_RESOLUTION_TAGS`, if it is valid."""
+    *resolution, unit = tags
+    try:
+        # tifffile returns a rational number as a pair.
+        x, y = header_dpi or [
+            (value[0] / value[1] if isinstance(value, tuple) else float(value)) * _EXIF_UNITS_PER_INCH[unit or 2]
+            for value in resolution
+        ]
+    except (TypeError, ValueError, LookupError, ZeroDivisionError):  # The tags are missing or malformed.
+        return None
+    return _upright((float(x), float(y)), orientation) if 1 < x < _MAX_DPI and 1 < y < _MAX_DPI else None
 
 
 def read_signature(path: Path) -> bytes:
@@ -121,7 +173,7 @@ def read_signature(path: Path) -> bytes:
 def is_image_file(path: Path) -> bool:
     """Return whether this module should read the file, rather than FFmpeg as a video.
 
-    That is so for still images. It is also so for HEIF, AVIF and WebP files under any name, even animated ones, because
+    This module reads still images. It also reads HEIF, AVIF and WebP files under any name, even animated ones, because
     FFmpeg misreads them.
     """
     try:
@@ -189,28 +241,27 @@ def _decoder_errors(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is past the limit of {MAX_SIDE} pixels a side. Scale it down.") from error
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{path} is not a readable image. Replace or remove it.") from error
-    except Exception as error:  # Each decoder raises its own exception classes for a bad file.
+    except Exception as error:  # Each decoder raises different exception classes for a bad file.
         if isinstance(error, MamError) or is_out_of_memory(error):
             raise
         raise InputError(f"{path} is truncated or damaged ({first_line(error)}). Replace or remove it.") from error
 
 
-def _upright_size(size: tuple[int, int], orientation: int | None) -> tuple[int, int]:
-    width, height = size
-    return (height, width) if orientation in _SIDEWAYS_ORIENTATIONS else (width, height)
+def _upright(pair: tuple[_Number, _Number], orientation: int | None) -> tuple[_Number, _Number]:
+    """Swap a horizontal and a vertical value if this EXIF orientation turns the image on its side."""
+    horizontal, vertical = pair
+    return (vertical, horizontal) if orientation in _SIDEWAYS_ORIENTATIONS else pair
 
 
 def _upright_srgb(image: Image.Image, path: Path) -> np.ndarray:
     image.load()  # Loading turns a TIFF or HEIF image upright and removes its orientation tag, so it must come first.
     transpose = _UNDO_ORIENTATION.get(_read_exif(image).get(ExifTags.Base.Orientation, 1))
-    pixels = to_srgb(image)
     primaries, transfer = _read_colour_tags(image, path)
+    pixels = to_srgb(image, None if transfer else image.info.get("icc_profile"))
     if transfer in HDR_TRANSFERS:
-        from .display import tone_map
-
-        pixels = tone_map(pixels, primaries, transfer)
+        pixels[..., :3] = tone_map(pixels[..., :3], primaries, transfer, linear_to_srgb)
     elif primaries in WIDE_PRIMARIES:
-        pixels = wide_gamut_to_srgb(pixels, primaries)
+        pixels[..., :3] = wide_gamut_to_srgb(pixels[..., :3], primaries)
     return pixels if transpose is None else np.array(Image.fromarray(pixels).transpose(transpose))
 
 
@@ -222,20 +273,28 @@ def _read_exif(image: Image.Image) -> Image.Exif:
 
 
 def _read_colour_tags(image: Image.Image, path: Path) -> tuple[int, int]:
-    """Return the primaries and transfer function that a HEIF or AVIF file has in place of an ICC profile, or zeros."""
+    """Return the primaries and transfer function that apply in place of an ICC profile, or zeros."""
+    if image.format == "PNG":  # Pillow does not expose the cICP chunk. Without HDR, an ICC profile says the same.
+        match = re.search(rb"\0\0\0\x04cICP(.)(.)", _read_header(path).partition(b"IDAT")[0], re.DOTALL)
+        applies = match and (ord(match[2]) in HDR_TRANSFERS or not image.info.get("icc_profile"))
+        return (ord(match[1]), ord(match[2])) if match and applies else (0, 0)
     if image.format not in ("HEIF", "AVIF") or image.info.get("icc_profile"):
         return 0, 0
     if nclx := image.info.get("nclx_profile"):
         return nclx["color_primaries"], nclx["transfer_characteristics"]
-    with path.open("rb") as file:  # Pillow does not expose these tags for AVIF.
-        match = re.search(rb"colrnclx\0(.)\0(.)", file.read(2**16), re.DOTALL)
+    match = re.search(rb"colrnclx\0(.)\0(.)", _read_header(path), re.DOTALL)  # Pillow does not expose AVIF's tags.
     return (ord(match[1]), ord(match[2])) if match else (0, 0)
 
 
+def _read_header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(2**16)
+
+
 def _read_with_ffmpeg(path: Path) -> np.ndarray:
-    """Read a DPX file's values as they are, or an OpenEXR file's linear light, which is premultiplied by alpha."""
+    """Read a DPX file's values as they are, or convert an OpenEXR file's linear light, as `read_pixels` returns it."""
     from .containers import ffmpeg_errors, open_container, video_stream
-    from .display import displayed_rgb
+    from .display import displayed_pixels
 
     with open_container(str(path)) as container, ffmpeg_errors(str(path), "is truncated or damaged"):
         stream = video_stream(container, str(path))
@@ -245,11 +304,15 @@ def _read_with_ffmpeg(path: Path) -> np.ndarray:
             raise InputError(f"{path} is truncated or damaged. Replace or remove it.")
         float_format = re.match(r"(?:gbra?p|gray)f(16|32)", frame.format.name)
         if stream.codec_context.name != "exr" or not float_format:
-            return displayed_rgb(frame)
+            return displayed_pixels(frame)
     dtype = "<f2" if float_format[1] == "16" else "<f4"
     planes = [
-        linear_to_srgb(np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)[:, : plane.width])
-        for plane in frame.planes[:3]
+        np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)[:, : plane.width] for plane in frame.planes
     ]
-    green, blue, red = planes if len(planes) == 3 else planes * 3
-    return np.dstack([red, green, blue])
+    green, blue, red, *alpha = planes if len(planes) >= 3 else planes * 3
+    light = np.dstack([red, green, blue])
+    if not alpha:
+        return linear_to_srgb(light)
+    opacity = np.nan_to_num(alpha[0].astype(np.float32)).clip(1e-6, 1)[..., None]
+    # OpenEXR's colours are premultiplied by alpha.
+    return np.dstack([linear_to_srgb(light / opacity), (255 * opacity).round().astype(np.uint8)])

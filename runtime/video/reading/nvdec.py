@@ -11,11 +11,11 @@ from ...cuda.driver import Device
 from ...errors import BackendError, first_line
 from .containers import SIZE_LIMIT
 
-# NVDEC has at most 32 surfaces for a video. Reference frames and FFmpeg's spares take up to about 24 of them, and each
-# frame thread takes one more. By default FFmpeg would start up to 16 threads.
+# NVDEC has at most 32 surfaces for a video. Reference frames and FFmpeg's spare surfaces take up to about 24, and each
+# frame thread takes one more. FFmpeg's default of up to 16 threads would exceed that, so we allow fewer.
 MAX_THREADS = 8
 
-# FFmpeg opens AV1 with libdav1d, which runs only on the CPU. Its own AV1 decoder runs only on hardware.
+# FFmpeg opens AV1 with libdav1d, which runs only on the CPU. Its decoder named av1 runs only on hardware.
 _SOFTWARE_AV1, _HARDWARE_AV1 = "libdav1d", "av1"
 
 
@@ -23,11 +23,12 @@ _SOFTWARE_AV1, _HARDWARE_AV1 = "libdav1d", "av1"
 def _connect(gpu: int) -> tuple[Device, HWAccel]:
     """Return the GPU's primary CUDA context, and options that make FFmpeg use it. Raise an error if FFmpeg cannot.
 
-    FFmpeg takes no reference to the context. The cache holds one for good, because a decoder may outlive the engine.
+    FFmpeg takes no reference to the context. The cache holds one until the process ends, because a decoder may outlive
+    the inference engine, which uses the same context.
     """
     device = Device(gpu)
     # Without an option, FFmpeg creates a context for each video. With primary_ctx, it refuses a primary context that is
-    # already active with other scheduling flags than its own, as the engine's is.
+    # already active with other scheduling flags than FFmpeg wants, and the engine's context has other flags.
     hwaccel = HWAccel("cuda", str(gpu), options={"current_ctx": "1"})
     with device:
         # Try it now, because the same error would otherwise make opening the input fail.
@@ -36,7 +37,7 @@ def _connect(gpu: int) -> tuple[Device, HWAccel]:
 
 
 class Nvdec:
-    """One video's use of the GPU number `gpu`. If that is None, decoding is in software and no reason is recorded.
+    """Decodes one video on GPU number `gpu`. If `gpu` is None, it decodes in software and records no reason.
 
     Attributes:
         hwaccel: The options to open the container with, or None if the GPU cannot be used at all.
@@ -77,7 +78,7 @@ class Nvdec:
         return frames
 
     def _choose_av1_decoder(self, software: av.VideoCodecContext, first_packet: av.Packet) -> av.VideoCodecContext:
-        """The hardware decoder has no software fallback of its own, so it must first pass a trial on one frame."""
+        """Return the hardware AV1 decoder if it passes a trial on one frame. It cannot fall back to software later."""
         try:
             with self.device:
                 hardware = cast(av.VideoCodecContext, av.CodecContext.create(_HARDWARE_AV1, "r", self.hwaccel))

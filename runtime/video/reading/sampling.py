@@ -1,4 +1,7 @@
-"""Sampling clips from all over a video file, with as little decoding as its key frames allow."""
+"""Sampling clips from all over a video file, with as little decoding as possible.
+
+A clip is CLIP_FRAMES consecutive frames. A key frame here is the codec's: a frame at which decoding can start.
+"""
 
 import functools
 from bisect import bisect_right
@@ -17,7 +20,7 @@ from .images import is_image_file
 from .source import Source
 
 _MIN_FRAMES_TO_SEEK = 100  # A seek is worth its cost only if it saves decoding more frames than this.
-_CLOCK_JUMP_SECONDS = 10  # A longer gap between two frames of a broadcast means that its clock jumped.
+_CLOCK_JUMP_SECONDS = 10  # A longer gap between two frames of a broadcast is a timestamp discontinuity.
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class _Index:
 
 
 def count_clips(path: Path) -> int:
-    """Return how many clips fit into a video without overlapping. A video that is shorter than a clip gives one.
+    """Return how many clips fit into a video without overlapping, and 1 if the video is shorter than a clip.
 
     Args:
         path: A video file or an animation.
@@ -77,14 +80,14 @@ def _frames_from(path: Path, start: float) -> Generator[Frame, None, None]:
 
 
 def _index_of(path: Path) -> _Index:
-    """Building an index reads the whole file, so the result is cached until the file changes."""
+    """Return a video's index. Building it reads the whole file, so it is cached until the file changes."""
     status = path.stat()
     return _build_index(path, (path.resolve(), status.st_size, status.st_mtime_ns))
 
 
 @functools.cache
 def _build_index(path: Path, cache_key: tuple[Path, int, int]) -> _Index:
-    """Count the packets without decoding them. The header may declare no length, or that of a longer audio track."""
+    """Count the packets without decoding them. The header's length may be missing, or be a longer audio track's."""
     if is_image_file(path):
         return _Index(sum(1 for _ in _frames_from(path, 0)), [], [])
     with open_container(str(path)) as container, ffmpeg_errors(str(path)):

@@ -1,28 +1,30 @@
 """One interface for every kind of input: a video file, an image, a folder of images, a camera or a stream."""
 
+import heapq
 import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import cast
 
 import av
-import numpy as np
 
 from ...errors import InputError
-from ..frame import FULL, RGB, Frame, planes
+from ..frame import Frame, from_pixels
 from ..settings import Settings
 from ..threads import StopCheck, run_or_abandon
 from .audio import Audio, AudioFormat, frame_first
 from .container_reader import ContainerReader
+from .containers import ffmpeg_errors, open_container
 from .discovery import Listing, describe_other_media, files_of, is_sequence, listing_of, not_a_plain_file
-from .excerpt import Excerpt
-from .images import is_animation, is_image_file, read_animation, read_info, read_still
+from .excerpt import Excerpt, packet_time
+from .images import is_animation, is_image_file, read_animation, read_info, read_pixels, read_signature
 from .locations import display_name, is_file, is_folder
+from .tags import Tags
 
-DEFAULT_FRAME_RATE = 25  # For inputs that declare none.
+DEFAULT_FRAME_RATE = 25  # This applies to an input that declares no frame rate.
 
 Items = Generator[Frame | Audio, None, None]
 
@@ -33,7 +35,7 @@ class Header:
 
     Attributes:
         name: The input's name for messages, without any password.
-        live: Whether the input is a camera, stream or pipe, which cannot be read a second time.
+        live: Whether the input is a camera, network stream or pipe, which cannot be read a second time.
         rate: The usual number of frames per second.
         has_pauses: Whether the frame rate may be variable.
         frames: The expected number of frames, if known.
@@ -45,6 +47,8 @@ class Header:
         excerpt: The part of the input that is kept, or None for all of it.
         notes: Returns the warnings for the user. Call it after the input has ended.
         damaged_frames: Returns the number of concealed frames. Call it after the input has ended.
+        tags: The timecode, projection and other metadata that the output should keep.
+        stopped: Returns whether the user has asked to stop this run.
     """
 
     name: str
@@ -59,6 +63,8 @@ class Header:
     excerpt: Excerpt | None
     notes: Callable[[], list[str]]
     damaged_frames: Callable[[], int]
+    tags: Tags
+    stopped: StopCheck = lambda: False
 
 
 def open_input(
@@ -74,7 +80,7 @@ def open_input(
             source.limit_to(settings.start, settings.duration)
             items = frame_first(source.read(settings.keeps_audio), source.live, scratch)
             first = cast(Frame, next(items))
-            yield source.header(first, settings.keeps_audio)
+            yield replace(source.header(first, settings.keeps_audio), stopped=stopped)
             yield first
             yield from items
 
@@ -163,6 +169,7 @@ class Source:
             excerpt=excerpt,
             notes=self.notes,
             damaged_frames=self.damaged_frames,
+            tags=reader.tags(first),
         )
 
     def damaged_frames(self) -> int:
@@ -174,7 +181,7 @@ class Source:
         return self._reader.notes()
 
     def _list_files(self) -> Listing | None:
-        """Return None for a pipe, a device, a URL, or a file that no longer exists."""
+        """List the input's files, or return None for a pipe, a device, a URL, or a file that no longer exists."""
         try:
             return listing_of(Path(self._location)) if is_file(self._location) or is_folder(self._location) else None
         except OSError:
@@ -205,16 +212,29 @@ class _ImageReader:
         self.rate = rate
         self.frames = None if self._is_animation else len(self._files)
         self.has_pauses = self._is_animation
-        self.audio: list[av.AudioStream] = []
+        self._audio_file = self._open_audio() if self._is_animation and b"avis" in read_signature(path) else None
+        self.audio = list(self._audio_file.streams.audio) if self._audio_file else []
+
+    def _open_audio(self) -> av.container.InputContainer | None:
+        """Open an animated AVIF with FFmpeg, because Pillow reads only its images."""
+        try:
+            return open_container(str(self._path))
+        except InputError:
+            self._notes.append(f"Any audio in {self._path} is left out, because FFmpeg cannot open the file.")
+            return None
 
     def close(self) -> None:
-        """No file stays open between frames, except within `read`, which closes it."""
+        if self._audio_file:
+            self._audio_file.close()
+
+    def tags(self, first: Frame) -> Tags:
+        return Tags()
 
     def find_origin(self, first_frame: Fraction) -> Fraction:
         return Fraction(0)
 
-    def audio_formats(self, with_audio: bool) -> None:
-        return None
+    def audio_formats(self, with_audio: bool) -> dict[int, set[AudioFormat]]:
+        return {}
 
     def damaged_frames(self) -> int:
         return 0  # A damaged image is an error, and is never concealed.
@@ -226,8 +246,21 @@ class _ImageReader:
         # The last image is always read, so that the error for too late a start can say when the input ends.
         self._first_index = min(int(float(excerpt.start) * self.rate), len(self._files) - 1)
 
-    def read(self, with_audio: bool) -> Generator[Frame, None, None]:
-        return self._read_animation() if self._is_animation else self._read_files()
+    def read(self, with_audio: bool) -> Items:
+        frames = self._read_animation() if self._is_animation else self._read_files()
+        return self._add_audio(frames) if with_audio and self.audio else frames
+
+    def _add_audio(self, frames: Generator[Frame, None, None]) -> Items:
+        """Yield the frames and the audio packets in the order of their times."""
+        assert self._audio_file
+        audio = (Audio(packet.stream.index, packet) for packet in self._audio_file.demux(self.audio) if packet.size)
+
+        def seconds(item: Frame | Audio) -> float:
+            return item.seconds if isinstance(item, Frame) else packet_time(item.packet) or 0
+
+        tracks: list[Iterator[Frame | Audio]] = [frames, audio]
+        with closing(frames), ffmpeg_errors(str(self._path)):
+            yield from heapq.merge(*tracks, key=seconds)
 
     def _read_animation(self) -> Generator[Frame, None, None]:
         millisecond = Fraction(1, 1000)
@@ -235,7 +268,7 @@ class _ImageReader:
         for pixels, duration in read_animation(self._path):
             if pts == 0:
                 self.rate = 1 / (duration * millisecond)
-            yield Frame(_to_av_frame(pixels), pts, duration, time_base=millisecond, pixel_aspect=Fraction(1))
+            yield Frame(from_pixels(pixels), pts, duration, time_base=millisecond, pixel_aspect=Fraction(1))
             pts += duration
 
     def _read_files(self) -> Generator[Frame, None, None]:
@@ -244,10 +277,10 @@ class _ImageReader:
             path = self._files[index]
             if self._is_folder and is_animation(path):
                 raise InputError(f"{path} is an animation, not a single frame. Move it away, or give -o DIR/.")
-            av_frame = _to_av_frame(read_still(path))
-            pages = read_info(path).pages
-            if pages > 1:
-                self._notes.append(f"{path} contains {pages} images, and only the first or main one is processed.")
+            av_frame = from_pixels(read_pixels(path))
+            info = read_info(path)
+            if info.pages > 1:
+                self._notes.append(f"{path} contains {info.pages} images, and only the first or main one is processed.")
             yield Frame(
                 av_frame,
                 pts=index,
@@ -256,12 +289,5 @@ class _ImageReader:
                 pixel_aspect=Fraction(1),
                 name=path.stem if self._is_folder else "",
                 stands_alone=are_photos,
+                dpi=info.dpi,
             )
-
-
-def _to_av_frame(rgb: np.ndarray) -> av.VideoFrame:
-    frame = av.VideoFrame(rgb.shape[1], rgb.shape[0], "gbrp")
-    frame.colorspace, frame.color_range = RGB, FULL
-    green, blue, red = planes(frame)
-    red[:], green[:], blue[:] = rgb[..., 0], rgb[..., 1], rgb[..., 2]
-    return frame

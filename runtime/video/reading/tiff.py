@@ -17,7 +17,7 @@ from .colours import to_uint8
 from .validation import check_size
 
 _MAX_CHANNELS = 16
-_THUMBNAIL_OR_MASK = 0b101  # These bits of a page's subfile type say that it is not an image of its own.
+_THUMBNAIL_OR_MASK = 0b101  # These bits of a page's subfile type say that it only belongs to another page.
 # For any other compression or predictor, tifffile needs an extra package.
 _BUILT_IN_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS)
 _BUILT_IN_PREDICTORS = (PREDICTOR.NONE, PREDICTOR.HORIZONTAL)
@@ -77,7 +77,10 @@ def _to_image(samples: np.ndarray, page: tifffile.TiffPage, is_grey: bool) -> Im
     pixels = to_uint8(samples[..., :channels])
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         pixels = 255 - pixels
-    # Only straight alpha is kept. With premultiplied alpha, the transparent pixels are black already.
-    if page.extrasamples[:1] == (EXTRASAMPLE.UNASSALPHA,) and samples.shape[2] > channels:
-        pixels = np.dstack([pixels, to_uint8(samples[..., channels])])
+    alpha_kind = page.extrasamples[0] if page.extrasamples and samples.shape[2] > channels else None
+    if alpha_kind in (EXTRASAMPLE.UNASSALPHA, EXTRASAMPLE.ASSOCALPHA):
+        alpha = to_uint8(samples[..., channels])
+        if alpha_kind == EXTRASAMPLE.ASSOCALPHA:  # The colours are premultiplied by alpha.
+            pixels = cv2.divide(pixels, cv2.merge([alpha] * channels), scale=255)
+        pixels = np.dstack([pixels, alpha])
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -21,22 +21,22 @@ from .sinks import PeriodicSync, Sink
 
 BOXES_FORMAT = 1
 SALIENCY_THRESHOLD = 0.5
-MIN_OBJECT_AREA = 1e-4  # As a fraction of the frame.
+MIN_OBJECT_AREA = 1e-4  # A region that covers less than this fraction of the frame gets no box.
 
-MAX_ABSENCE = 1.0  # Seconds for which an object that is not detected keeps its ID.
+MAX_ABSENCE = 1.0  # An object that is not detected keeps its ID for this many seconds.
 # A box that does not overlap a track's expected box can still match it, if it is near enough and similar in size.
-# The search radius is the object's own size, plus the distance that it may have moved unexpectedly. That distance is a
-# speed in frame diagonals per second, times the time since it was last seen, up to MAX_SEARCH_SECONDS.
+# The search radius is the object's size, plus the distance that it may have moved unexpectedly. That distance is a
+# speed in frame diagonals per second, times the time since the object was last seen, up to MAX_SEARCH_SECONDS.
 MAX_SPEED = 6.0  # This applies to a new track, whose velocity is unknown.
 MAX_SPEED_CHANGE = 2.0  # This applies once the velocity is known.
 MAX_SEARCH_SECONDS = 0.08
 MAX_SIZE_RATIO = 3.0
-# These are the costs of a match. For scale, a distance of the object's own size costs 1.
+# These are the costs of a match. For scale, a distance equal to the object's size costs 1.
 RESIZING_COST = 0.5  # This multiplies the logarithm of the size ratio.
 STOPPING_COST = 0.1  # This is added for a match at the last position instead of the predicted one.
 ABSENCE_COST = 1.0  # This is added for each second since the track was last seen.
 NEW_TRACK_COST = 0.3  # Newer tracks pay up to this, so an object that splits and rejoins keeps its original ID.
-MIN_OCCLUDED_AREA = 0.25  # As a fraction of an object. Anything smaller that merges with it counts as a part of it.
+MIN_OCCLUDED_AREA = 0.25  # A box below this fraction of an object's area that merges with it is a part of the object.
 
 
 class BoxPrinter(Sink):
@@ -50,7 +50,8 @@ class BoxPrinter(Sink):
     def _write(self, mapped: MappedFrame) -> None:
         frame = mapped.frame
         height, width = frame.shape
-        boxes = _find_boxes(mapped.saliency, height, width)
+        saliency = to_frame_size(mapped.saliency, frame.shape)
+        boxes = _find_boxes(saliency if frame.alpha is None else saliency * (frame.alpha > 0))
         if mapped.after_cut:
             self._tracker.reset()
         rectangles = [(box["x"], box["y"], box["width"], box["height"]) for box in boxes]
@@ -99,13 +100,12 @@ class BoxSink(BoxPrinter):
             self._file.close()
 
 
-def _find_boxes(saliency: np.ndarray, height: int, width: int) -> list[dict[str, Any]]:
+def _find_boxes(saliency: np.ndarray) -> list[dict[str, Any]]:
     """Return a box for each connected component of the thresholded map, largest first."""
-    saliency = to_frame_size(saliency, (height, width))
     _, labels, stats, _ = cv2.connectedComponentsWithStats((saliency > SALIENCY_THRESHOLD).view(np.uint8))
     boxes = []
     for label, (x, y, w, h, area) in enumerate(stats[1:].tolist(), 1):  # Label 0 is the background.
-        if area >= MIN_OBJECT_AREA * width * height:
+        if area >= MIN_OBJECT_AREA * saliency.size:
             box = np.s_[y : y + h, x : x + w]
             score = round(float(saliency[box][labels[box] == label].mean()), 4)
             boxes.append({"x": x, "y": y, "width": w, "height": h, "area": area, "score": score})
@@ -121,10 +121,10 @@ class _Box(NamedTuple):
 @dataclass
 class _Track:
     id: int
-    first_seen: float  # Seconds.
+    first_seen: float  # The time of the track's first frame, in seconds.
     last: _Box
     last_unshared: _Box  # The last box that contained no other tracked object.
-    velocity: np.ndarray | None = None  # Pixels per second.
+    velocity: np.ndarray | None = None  # The centre's velocity in pixels per second, once it is known.
 
     def predict(self, seconds: float) -> _Box:
         centre, size, last_seen = self.last_unshared
@@ -136,7 +136,7 @@ class _Track:
         previous = self.last_unshared
         self.last_unshared = box
         if box.seconds > previous.seconds:
-            # A box that grows on one side shifts its centre even if the object stands still, so discount that much.
+            # A box that grows at one edge shifts its centre even if the object stands still, so discount that much.
             shift = box.centre - previous.centre
             shift = np.sign(shift) * np.maximum(np.abs(shift) - np.abs(box.size - previous.size) / 2, 0)
             velocity = shift / (box.seconds - previous.seconds)
@@ -156,7 +156,7 @@ class Tracker:
         self._tracks = []
 
     def update(self, rectangles: Sequence[Sequence[int]], seconds: float, diagonal: float) -> list[int]:
-        """Return an ID for each (x, y, width, height) in the next frame. `diagonal` is the frame's, in pixels."""
+        """Return an ID for each (x, y, width, height) in the next frame. Its `diagonal` is in pixels too."""
         # A track from the previous frame is always kept, however long that frame was shown.
         oldest_kept = min(seconds - MAX_ABSENCE, self._previous_seconds)
         self._tracks = [track for track in self._tracks if track.last.seconds >= oldest_kept]
@@ -175,7 +175,7 @@ class Tracker:
             track = matches[index]
             track.last = box
             # Two objects that cross merge into one box, which leaves one track unmatched inside it. Both tracks then
-            # keep their velocities, so that each finds its own object when the two separate.
+            # keep their velocities, so that each finds the right object when the two separate.
             is_large = unmatched_areas >= MIN_OCCLUDED_AREA * track.last_unshared.size.prod()
             is_inside = (np.abs(unmatched_centres[is_large] - box.centre) <= box.size / 2).all(1)
             if not is_inside.any():
@@ -205,7 +205,7 @@ class Tracker:
 
 
 def _centres_and_sizes(boxes: list[_Box]) -> tuple[np.ndarray, np.ndarray]:
-    """Return two arrays of shape (boxes, 2)."""
+    """Return the centres and the sizes, each of shape (len(boxes), 2)."""
     pairs = np.array([(box.centre, box.size) for box in boxes], np.float32).reshape(-1, 2, 2)
     return pairs[:, 0], pairs[:, 1]
 
@@ -213,7 +213,7 @@ def _centres_and_sizes(boxes: list[_Box]) -> tuple[np.ndarray, np.ndarray]:
 def _match_costs(expected: list[_Box], detected: list[_Box], margins: np.ndarray) -> np.ndarray:
     """Return the (expected, detected) cost matrix, with infinity for pairs that cannot be the same object.
 
-    `margins` has a row for each expected box, with the pixels by which its search radius exceeds its own size.
+    `margins` has a row for each expected box, with the pixels by which its search radius exceeds the box's size.
     """
     expected_x, expected_y, expected_w, expected_h = np.hstack(_centres_and_sizes(expected)).T[..., None]
     x, y, w, h = np.hstack(_centres_and_sizes(detected)).T

@@ -3,28 +3,24 @@
 Compositing works directly on the encoder's planes, so YUV video is never converted to RGB and back.
 """
 
-from collections.abc import Generator
-from contextlib import closing
-
 import av
 import cv2
 import numpy as np
 
-from ...errors import InputError
 from ...images import resize, to_frame_size
 from ...refinement.colours import decontaminate
-from ..frame import FULL, LIMITED, RGB, Frame, convert, planes
-from ..reading.locations import display_name, is_file
-from ..reading.source import Source
+from ..frame import FULL, LIMITED, RGB, Frame, convert, planes, unpremultiplied
+from ..reading.source import Header
 from ..settings import MAP_MODES, Settings
+from .background import Background
 
 TINT, TINT_OPACITY = "#ff3050", 0.5
 GREEN_SCREEN = "#00b140"
 # Alpha up to this value of 255 becomes zero. Such pixels are barely visible, but their colours could be recovered.
 ALPHA_THRESHOLD = 26
-BLUR_SIGMA = 1 / 60  # As a fraction of the frame's longer side, at strength 1.
+BLUR_SIGMA = 1 / 60  # At strength 1, the Gaussian's sigma is this fraction of the frame's longer side.
 BLUR_WORKING_SIZE = 240  # The background is shrunk to about this many pixels on its longer side before it is blurred.
-TIMESTAMP_TOLERANCE = 0.001  # Seconds. Some containers round their timestamps to milliseconds.
+CUT_EDGE_WINDOW = 7  # A pixel is at the input's transparent edge if a square of this size around it is not opaque.
 
 _FULL_TO_LIMITED_RANGE = np.linspace(16, 235, 256).round().astype(np.uint8)
 
@@ -34,42 +30,63 @@ class Renderer:
 
     `layout` is yuv420p or yuv444p with a YUV colour `matrix`, or gbrp with the matrix RGB. The frames come out in
     `pixel_format`, which is `layout` except that a cut-out adds an alpha plane and an RGB map is grey.
+
+    What is transparent in the input is never part of the object. The modes overlay, blur and crop add the input's alpha
+    plane to an RGB frame, and show transparent pixels as black in a YUV frame.
     """
 
-    def __init__(self, settings: Settings, layout: str, matrix: int) -> None:
+    def __init__(self, settings: Settings, header: Header, layout: str, matrix: int) -> None:
+        self._input_name = header.name
+        self._has_lost_alpha = False
         self._settings, self._layout, self._matrix = settings, layout, matrix
         self._black = (0, 0, 0) if matrix == RGB else (16, 128, 128)
-        self._background: _Background | None = None
+        self._background: Background | None = None
         self.pixel_format = layout
         if settings.mode == "cutout":
             self.pixel_format = layout.replace("yuv", "yuva").replace("gbr", "gbra")
         elif settings.mode in MAP_MODES and matrix == RGB:
             self.pixel_format = "gray"
         elif settings.mode == "overlay":
-            self._background = _Background(TINT, layout, matrix)
+            self._background = Background(TINT, layout, matrix, header.stopped)
         elif settings.mode == "replace":
-            self._background = _Background(settings.background or GREEN_SCREEN, layout, matrix)
+            self._background = Background(settings.background or GREEN_SCREEN, layout, matrix, header.stopped)
 
     def render(self, frame: Frame, saliency: np.ndarray) -> av.VideoFrame:
-        """`saliency` may have any size, and is either uint8 or floats in [0, 1]."""
+        """Return the output frame. `saliency` may have any size, and is either uint8 or floats in [0, 1]."""
         mode = self._settings.mode
+        shows_transparency = frame.alpha is not None and mode in ("overlay", "blur", "crop")
+        keeps_alpha = shows_transparency and self._matrix == RGB
+        self._has_lost_alpha |= shows_transparency and not keeps_alpha
         if mode == "crop":  # The frame is already cropped.
-            return convert(frame.av_frame, self._layout, self._matrix)
+            return (
+                unpremultiplied(frame.av_frame) if keeps_alpha else convert(frame.av_frame, self._layout, self._matrix)
+            )
         height, width = frame.shape
         # Drawing on a new frame also drops the source's side data, such as its rotation and EXIF.
-        output = av.VideoFrame(width, height, self.pixel_format)
+        output = av.VideoFrame(width, height, "gbrap" if keeps_alpha else self.pixel_format)
         output.colorspace = self._matrix
         output.color_range = FULL if self._matrix == RGB else LIMITED
         scale = (1 if saliency.dtype == np.uint8 else 255) * (TINT_OPACITY if mode == "overlay" else 1)
         mask = saliency if scale == 1 else cv2.convertScaleAbs(saliency, alpha=scale)
+        if frame.alpha is not None:
+            mask = to_frame_size(mask, frame.shape)
+            # The blur must leave out transparent pixels, as it does the object. Other modes limit the map to the
+            # input's alpha. Multiplying the two would thin out an edge that is soft in both.
+            mask = np.where(frame.alpha, mask, np.uint8(255)) if mode == "blur" else cv2.min(mask, frame.alpha)
         if mode in MAP_MODES:
             self._draw_mask(mask, planes(output))
         else:
-            self._composite(frame, mask, planes(output))
+            pixels = frame.av_frame if shows_transparency and not keeps_alpha else unpremultiplied(frame.av_frame)
+            self._composite(frame, planes(convert(pixels, self._layout, self._matrix)), mask, planes(output))
+        if keeps_alpha:
+            planes(output)[3][:] = frame.alpha
         return output
 
     def notes(self) -> list[str]:
-        return self._background.notes if self._background else []
+        notes = self._background.notes if self._background else []
+        if self._has_lost_alpha:
+            return [*notes, f"The transparent pixels of {self._input_name} are black. --format png would keep them."]
+        return notes
 
     def close(self) -> None:
         if self._background:
@@ -81,14 +98,14 @@ class Renderer:
         for plane in chroma:
             plane[:] = 128
 
-    def _composite(self, frame: Frame, mask: np.ndarray, targets: list[np.ndarray]) -> None:
+    def _composite(self, frame: Frame, sources: list[np.ndarray], mask: np.ndarray, targets: list[np.ndarray]) -> None:
         mode = self._settings.mode
-        sources = planes(convert(frame.av_frame, self._layout, self._matrix))
-        # Subsampled chroma planes need an alpha of their own size.
+        # Subsampled chroma planes need an alpha of the same, smaller size.
         alphas = {shape: self._alpha(mask, shape) for shape in {plane.shape for plane in sources}}
         if mode in ("cutout", "replace") and not self._settings.raw:
-            sources = decontaminate(frame, sources, alphas, self._matrix == RGB)
-        background = self._background.planes_at(frame.seconds, *frame.shape) if self._background else []
+            cleaned = decontaminate(frame, sources, alphas, self._matrix == RGB)
+            sources = cleaned if frame.alpha is None else _restore_cut_edges(cleaned, sources, frame.alpha)
+        background = self._background.planes_behind(frame) if self._background else []
         for index, source in enumerate(sources):
             alpha, target = alphas[source.shape], targets[index]
             if mode == "overlay":  # The "background" is the tint, and it goes in front of the object.
@@ -110,16 +127,25 @@ class Renderer:
         return cv2.threshold(alpha, ALPHA_THRESHOLD, 0, cv2.THRESH_TOZERO)[1]
 
 
-def _blend(front: np.ndarray, back: np.ndarray, alpha: np.ndarray, target: np.ndarray) -> None:
-    """Write back + alpha * (front - back) to `target`. To save time, only the bounding box of `alpha` is mixed."""
-    target[:] = back
+def _restore_cut_edges(cleaned: list[np.ndarray], originals: list[np.ndarray], alpha: np.ndarray) -> list[np.ndarray]:
+    """Undo decontamination next to the input's transparent pixels, where no old background is mixed into the object."""
+    interior = cv2.erode(alpha, np.ones((CUT_EDGE_WINDOW, CUT_EDGE_WINDOW), np.uint8))
+    return [
+        np.where(to_frame_size(interior, plane.shape) == 255, plane, original)
+        for plane, original in zip(cleaned, originals, strict=True)
+    ]
+
+
+def _blend(foreground: np.ndarray, background: np.ndarray, alpha: np.ndarray, target: np.ndarray) -> None:
+    """Write `foreground` over `background` to `target`. To save time, only the bounding box of `alpha` is mixed."""
+    target[:] = background
     left, top, width, height = cv2.boundingRect(alpha)
     if width:
         box = np.s_[top : top + height, left : left + width]
-        front, back, alpha, target = front[box], back[box], alpha[box], target[box]
+        foreground, background, alpha, target = foreground[box], background[box], alpha[box], target[box]
         # uint8 subtraction saturates at zero, so the positive and negative differences are applied separately.
-        cv2.add(back, cv2.multiply(cv2.subtract(front, back), alpha, scale=1 / 255), target)
-        cv2.subtract(target, cv2.multiply(cv2.subtract(back, front), alpha, scale=1 / 255), target)
+        cv2.add(background, cv2.multiply(cv2.subtract(foreground, background), alpha, scale=1 / 255), target)
+        cv2.subtract(target, cv2.multiply(cv2.subtract(background, foreground), alpha, scale=1 / 255), target)
 
 
 def _blurred_background(plane: np.ndarray, mask: np.ndarray, strength: float) -> np.ndarray:
@@ -131,74 +157,3 @@ def _blurred_background(plane: np.ndarray, mask: np.ndarray, strength: float) ->
     sigma = strength * BLUR_SIGMA * max(size)
     blurred = cv2.divide(cv2.GaussianBlur(weighted, (0, 0), sigma), cv2.GaussianBlur(weight, (0, 0), sigma))
     return resize(cv2.convertScaleAbs(blurred), *plane.shape)
-
-
-class _Background:
-    """A colour, an image or a looping video to blend with. `name` is a file's path or a colour in FFmpeg's syntax."""
-
-    def __init__(self, name: str, layout: str, matrix: int) -> None:
-        self._layout, self._matrix = layout, matrix
-        self.notes: list[str] = []
-        self._frames = self._play(name)
-        _, self._current = next(self._frames)
-        self._upcoming = next(self._frames, None)
-        self._start: float | None = None
-        self._cached_planes: list[np.ndarray] = []
-
-    def planes_at(self, seconds: float, height: int, width: int) -> list[np.ndarray]:
-        """Return the background, scaled and cropped to cover this size. A video starts playing at the first call."""
-        if self._start is None:
-            self._start = seconds
-        while self._upcoming and self._upcoming[0] <= seconds - self._start + TIMESTAMP_TOLERANCE:
-            _, self._current = self._upcoming
-            self._upcoming = next(self._frames, None)
-            self._cached_planes = []
-        if not self._cached_planes or self._cached_planes[0].shape != (height, width):
-            image = _resize_to_cover(convert(self._current, "rgb24", RGB).to_ndarray(), height, width)
-            resized = av.VideoFrame.from_ndarray(image, "rgb24")
-            self._cached_planes = planes(convert(resized, self._layout, self._matrix))
-        return self._cached_planes
-
-    def close(self) -> None:
-        self._frames.close()
-
-    def _play(self, name: str) -> Generator[tuple[float, av.VideoFrame], None, None]:
-        """Yield each frame with its time in seconds. A colour or an image gives one frame, and a video never ends."""
-        if not is_file(name):
-            yield 0, _colour_frame(name)
-            return
-        loop_start = 0.0
-        while True:
-            with Source(name) as source, closing(source.frames()) as frames:
-                for index, frame in enumerate(frames):
-                    if index == 0:
-                        first_timestamp = frame.seconds
-                    # Each loop finds the same damage again, so keep the longest list of notes.
-                    self.notes = max(self.notes, source.notes(), key=len) if loop_start else source.notes()
-                    yield loop_start + frame.seconds - first_timestamp, frame.av_frame
-            if index == 0:
-                return
-            loop_start += frame.seconds - first_timestamp + float(frame.duration * frame.time_base)
-
-
-def _resize_to_cover(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Crop the centre of `image` to the aspect ratio of this size, and resize it."""
-    scale = min(image.shape[0] / height, image.shape[1] / width)
-    rows, columns = max(round(height * scale), 1), max(round(width * scale), 1)
-    top, left = (image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2
-    interpolation = cv2.INTER_AREA if scale > 1 else cv2.INTER_CUBIC
-    return cv2.resize(image[top : top + rows, left : left + columns], (width, height), interpolation=interpolation)
-
-
-def _colour_frame(name: str) -> av.VideoFrame:
-    """Let FFmpeg parse a colour, by drawing a tiny frame of it."""
-    graph = av.filter.Graph()
-    try:
-        colour = graph.add("color", color=name, size="2x2")
-    except av.FFmpegError:
-        raise InputError(
-            f"--background {display_name(name)} is neither a file nor a colour. "
-            "Give an image, a video, a colour name or #rrggbb."
-        ) from None
-    graph.link_nodes(colour, graph.add("format", "rgb24"), graph.add("buffersink")).configure()
-    return graph.vpull()

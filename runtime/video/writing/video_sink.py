@@ -1,13 +1,12 @@
-"""Encoding an MP4, MOV or WebM file with the source's timestamps, pixel aspect ratio and audio, but not its tags."""
+"""Encoding an MP4, MOV or WebM file with the source's timestamps, pixel aspect ratio, `Tags` and audio."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import av
 from av.codec.codec import UnknownCodecError
@@ -15,14 +14,16 @@ from av.codec.hwaccel import HWAccel
 
 from ...cuda.driver import Device
 from ...errors import BackendError, InputError
-from ..frame import BT601, BT709, LIMITED, RGB
+from ..frame import BT601, BT709, LIMITED, RGB, SMPTE_170M
 from ..reading.audio import Audio
 from ..reading.source import Header
+from ..reading.tags import Tags
 from ..settings import MAP_MODES, Settings
 from ..stages import MappedFrame
+from . import track_header
 from .audio import add_audio_track
 from .rendering import Renderer
-from .sinks import PeriodicSync, Sink
+from .sinks import PeriodicSync, Sink, describe_lost_tags
 
 X264 = {"preset": "veryfast", "crf": "18"}
 # A saliency map is flat except at its edges, so a motion search gains little and would take cores from a CPU engine.
@@ -39,14 +40,10 @@ LOW_LATENCY = {
     "libvpx-vp9": {"lag-in-frames": "0"},
 }
 
+MAX_TIMECODE_RATE = 255  # A timecode track stores its frames per second in one byte.
+
 # Before PyAV 18, `add_stream` has no `hwaccel` argument, so FFmpeg creates a CUDA context for each NVENC encoder.
 CAN_SHARE_CUDA_CONTEXT = int(av.__version__.partition(".")[0]) >= 18
-
-ASPECT_PLACEHOLDER = "mamaspect"  # See `set_webm_pixel_aspect`.
-# These are Matroska (EBML) elements. Each starts with a two-byte ID and a one-byte length.
-_PLACEHOLDER_ELEMENT = b"\x53\x6e\x89" + ASPECT_PLACEHOLDER.encode()
-_DISPLAY_WIDTH, _DISPLAY_HEIGHT = b"\x54\xb0\x83", b"\x54\xba\x83"
-_WEBM_HEADER_BYTES = 4096  # The video track is described first, well within this many bytes.
 
 
 @dataclass(frozen=True)
@@ -71,8 +68,15 @@ class VideoSink(Sink):
         self._size = (first.av_frame.width, first.av_frame.height)
         self._matrix = BT709 if first.av_frame.colorspace in (RGB, BT709) else BT601
         self._time_base = Fraction(1, 1000) if is_webm else first.time_base
-        self._needs_aspect_patch = is_webm and first.pixel_aspect != 1
-        self._durations: dict[int, int] = {}  # By timestamp, for the frames that are still in the encoder.
+        # The BT.601 matrix has two numbers, and the output declares the same number as the input.
+        self._matrix_tag = SMPTE_170M if (self._matrix, header.tags.matrix) == (BT601, SMPTE_170M) else self._matrix
+        self._tags = _storable_tags(header, settings)
+        self._header_fields = (
+            track_header.webm_fields(*self._size, first.pixel_aspect, self._tags)
+            if is_webm
+            else track_header.mp4_fields(self._tags)
+        )
+        self._durations: dict[int, int] = {}  # Maps the timestamp of each frame inside the encoder to its duration.
         self._last_pts: int | None = None
         self._last_good_size: int | None = None  # The file's size before a write failed.
         self._encoder_notes: list[str] = []
@@ -80,33 +84,40 @@ class VideoSink(Sink):
         self._device: Device | nullcontext[None] = nullcontext()
 
         codec = _software_codec(settings, *self._size)
-        self._renderer = Renderer(settings, codec.layout, self._matrix)
+        self._renderer = Renderer(settings, header, codec.layout, self._matrix)
         uses_nvenc = gpu is not None and codec.name == "libx264" and self._try_nvenc(gpu)
         if not uses_nvenc:
             self._open_encoder(codec)
         try:
-            if self._needs_aspect_patch:
-                self._stream.metadata["title"] = ASPECT_PLACEHOLDER
+            if self._header_fields:
+                self._stream.metadata["title"] = track_header.placeholder_for(self._header_fields, is_webm)
+            if self._tags.timecode:
+                self._stream.metadata["timecode"] = self._tags.timecode
             self._audio = {stream.index: add_audio_track(self._container, stream, header) for stream in header.audio}
             self._container.start_encoding()
-            # Keep our own handle to the file, because a live recording may be renamed while it is being written.
+            # Keep a second handle to the file, because a live recording may be renamed while it is being written.
             self._file = path.open("rb+", buffering=0)
         except BaseException:
             self._close_encoder()
             raise
         self._sync = PeriodicSync(self._file) if header.live else None
-        if self._needs_aspect_patch:
-            set_webm_pixel_aspect(self._file, *self._size, first.pixel_aspect)
+        if is_webm or header.live:  # Any other file has no header yet.
+            self._patch_header()
+
+    def _patch_header(self) -> None:
+        if self._header_fields:
+            patch = track_header.patch_webm if self._settings.format == "webm" else track_header.patch_mp4
+            patch(self._file, self._header_fields)
 
     def _try_nvenc(self, gpu: int) -> bool:
-        """Open NVENC in the CUDA context that the engine uses. If that fails, note the cause and return False."""
+        """Open NVENC in the inference engine's CUDA context. If that fails, note the cause and return False."""
         width, height = self._size
         fallback = f"{self._header.name} was encoded in software, because NVENC"
         if width % 2 or height % 2:
             self._encoder_notes.append(f"{fallback} is only used for even sizes, and the output is {width}x{height}.")
             return False
         # `current_ctx` borrows the context that is current in this thread. FFmpeg's `primary_ctx` would fail, because
-        # it insists on scheduling flags that differ from those of the engine's already active primary context.
+        # it insists on scheduling flags that the engine's primary context, which is already active, does not have.
         hwaccel = HWAccel("cuda", str(gpu), options={"current_ctx": "1"})
         codec = _Codec("h264_nvenc", "yuv420p", NVENC | {"gpu": str(gpu)})
         try:
@@ -143,12 +154,17 @@ class VideoSink(Sink):
         stream.time_base = encoder.time_base = self._time_base
         encoder.width, encoder.height = self._size
         encoder.pix_fmt = codec.pixel_format or self._renderer.pixel_format
-        encoder.colorspace, encoder.color_range = self._matrix, LIMITED
-        encoder.color_primaries, encoder.color_trc = first.av_frame.color_primaries, first.av_frame.color_trc
+        self._set_colour_tags(encoder)
         encoder.sample_aspect_ratio = first.pixel_aspect
         encoder.thread_type = "AUTO"
         encoder.open()
         self._container, self._stream = container, stream
+
+    def _set_colour_tags(self, target: av.VideoFrame | av.VideoCodecContext) -> None:
+        """Tag the encoder or a frame. Both need it, because ProRes takes its tags from each frame."""
+        first = self._header.first.av_frame
+        target.colorspace, target.color_range = self._matrix_tag, LIMITED
+        target.color_primaries, target.color_trc = first.color_primaries, first.color_trc
 
     def write_audio(self, audio: Audio) -> None:
         with self._rollback_on_error():
@@ -164,6 +180,7 @@ class VideoSink(Sink):
                 f"{frame.seconds:.2f} s, and a video file has one size. Use --format png, or scale it first."
             )
         rendered = self._renderer.render(frame, mapped.saliency)
+        self._set_colour_tags(rendered)
         pts = round((frame.pts * frame.time_base - header.origin) / self._time_base)
         if self._last_pts is not None:
             pts = max(pts, self._last_pts + 1)  # Timestamps must still increase after rounding.
@@ -202,9 +219,7 @@ class VideoSink(Sink):
             for track in self._audio.values():
                 track.finish()
             self._container.close()
-        # When FFmpeg closes the file it may write the track list again, which brings the placeholder back.
-        if self._needs_aspect_patch and _PLACEHOLDER_ELEMENT in _read_webm_header(self._file):
-            set_webm_pixel_aspect(self._file, *self._size, self._header.first.pixel_aspect)
+        self._patch_header()  # When FFmpeg closes the file it may write the header again, with the placeholder.
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -222,10 +237,25 @@ class VideoSink(Sink):
             self._stream = None
 
     def notes(self) -> list[str]:
-        notes = self._encoder_notes + self._renderer.notes()
+        notes = (
+            self._encoder_notes + self._renderer.notes() + describe_lost_tags(self._header, self._settings, self._tags)
+        )
         for number, track in enumerate(self._audio.values(), 1):
             notes += [f"Audio track {number} of {self._header.name} {note}." for note in track.notes()]
         return notes
+
+
+def _storable_tags(header: Header, settings: Settings) -> Tags:
+    """Return the tags that are still true of the output, and that its container can store."""
+    tags = header.tags if 1 <= header.rate <= MAX_TIMECODE_RATE else replace(header.tags, timecode=None)
+    if settings.mode == "crop":  # A crop is neither a whole sphere nor a pair of views.
+        return replace(tags, projection=None, stereo=None)
+    stereo_modes = track_header.WEBM_STEREO_MODES if settings.format == "webm" else track_header.MP4_STEREO_MODES
+    return replace(
+        tags,
+        projection=tags.projection if tags.projection and tags.projection.kind in track_header.PROJECTIONS else None,
+        stereo=tags.stereo if tags.stereo in stereo_modes else None,
+    )
 
 
 def _software_codec(settings: Settings, width: int, height: int) -> _Codec:
@@ -238,7 +268,7 @@ def _software_codec(settings: Settings, width: int, height: int) -> _Codec:
 
 
 def _muxer_options(container_format: str, live: bool) -> dict[str, str]:
-    """A live recording is written in one-second fragments, which play without an index at the end of the file."""
+    """Return the muxer's options. A live recording gets one-second fragments, which play without a final index."""
     # The muxer waits at most half a second for an audio track that has stopped, and writes each packet at once.
     low_latency = {"flush_packets": "1", "max_interleave_delta": "500000"}
     if container_format == "webm":  # WebM is always flushed, because its header is patched on disk.
@@ -246,29 +276,3 @@ def _muxer_options(container_format: str, live: bool) -> dict[str, str]:
     if live:  # A hybrid fragmented file becomes an ordinary one when it is closed.
         return low_latency | {"movflags": "+hybrid_fragmented+empty_moov", "frag_duration": "1000000"}
     return {"movflags": "+faststart", "movie_timescale": "90000"}
-
-
-def set_webm_pixel_aspect(file: IO[bytes], width: int, height: int, aspect: Fraction) -> None:
-    """RegionLogits the pixel aspect ratio into a WebM header, since PyAV cannot pass it to the muxer.
-
-    The video track must be named ASPECT_PLACEHOLDER. That name takes twelve bytes, and so do the DisplayWidth and
-    DisplayHeight elements that replace it, so the rest of the file does not move.
-    """
-    scale = (width * aspect).limit_denominator(200).denominator  # Both sides are scaled up to whole numbers.
-    display_width, display_height = round(width * aspect * scale), height * scale
-    if not (0 < display_width < 2**24 and 0 < display_height < 2**24):
-        raise InputError(f"WebM cannot store the pixel aspect ratio {aspect}. Choose mov or png.")
-    display = _DISPLAY_WIDTH + display_width.to_bytes(3, "big") + _DISPLAY_HEIGHT + display_height.to_bytes(3, "big")
-    # After the name come the track's other fields, the Video element's ID (E0), its length, and PixelWidth (B0).
-    pattern = re.escape(_PLACEHOLDER_ELEMENT) + rb"(.*?\xe0)([\x80-\xf0])(?=\xb0)"
-    match = re.search(pattern, _read_webm_header(file), re.DOTALL)
-    if not match:
-        raise BackendError("This FFmpeg's WebM header has no room for a pixel aspect ratio. Choose mov or png.")
-    other_fields, video_length = match[1], match[2][0]
-    file.seek(match.start())
-    file.write(other_fields + bytes([video_length + len(display)]) + display)
-
-
-def _read_webm_header(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    return file.read(_WEBM_HEADER_BYTES)
