@@ -1,5 +1,6 @@
 """No password, no hidden colour and no other file's content reaches a message or an output."""
 
+import re
 import subprocess
 import sys
 import traceback
@@ -25,32 +26,38 @@ from .videos import balls, serving, write_video
 
 
 @pytest.mark.parametrize(
-    ("url", "shown", "stem"),
+    ("url", "shown"),
     [
-        ("tcp://127.0.0.1:9", "tcp://127.0.0.1:9", "127-0-0-1-9"),
-        ("rtsp://admin:hun@ter2@[::1]:554/live/main.sdp?a=hunter2", "rtsp://[::1]:554/.../main.sdp", "main"),
-        ("http://localhost/cam.ts?user=me@example.org&p=hunter2", "http://localhost/.../cam.ts", "cam"),
-        ("http://localhost/live/me/hunter2/7.ts#hunter2", "http://localhost/.../7.ts", "7"),
-        ("rtsp://localhost/user=admin_pw=hunter2_channel=1.sdp", "rtsp://localhost/...", "localhost"),
-        ("rtsp://localhost/password/hunter2.sdp", "rtsp://localhost/...", "localhost"),
-        ("rtmp://localhost/live/hunter2", "rtmp://localhost/...", "localhost"),
-        ("rtmp://localhost/live/a pw=hunter2", "rtmp://localhost/...", "localhost"),
-        ("rtsp://admin:a@hunter2/b@localhost/main.sdp", "rtsp://...", "stream"),
-        ("rtsp://admin:2222#b@localhost/main.sdp", "rtsp://...", "stream"),
-        ("rtsp://admin:hunter2?a=b@localhost", "rtsp://...", "stream"),
-        (str(Path("rtsp://admin:hunter2@localhost/1")), "rtsp://localhost/...", "localhost"),
-        (" cache:http://admin:hunter2@localhost/1", "cache:http://localhost/...", "localhost"),
+        ("tcp://127.0.0.1:9", "tcp://127.0.0.1:9/..."),
+        ("rtsp://admin:hun@ter2@[::1]:554/live/main.sdp?a=hunter2", "rtsp://[::1]:554/..."),
+        ("http://127.0.0.1/hls/hunter2.m3u8#hunter2", "http://127.0.0.1/..."),
+        ("http://hunter2.localhost/cam.ts?user=me@example.org&p=hunter2", "http://..."),
+        ("http://127.0.0.1.hunter2.localhost/a.ts", "http://..."),
+        ("rtmp://127.0.0.1/live/a pw=hunter2", "rtmp://127.0.0.1/..."),
+        ("rtsp://admin:a@127.0.0.2/b@127.0.0.1/main.sdp", "rtsp://..."),
+        ("rtsp://admin:2222#b@localhost/main.sdp", "rtsp://..."),
+        (str(Path("rtsp://admin:hunter2@127.0.0.1/1")), "rtsp://127.0.0.1/..."),
+        (" cache:http://admin:hunter2@localhost/1", "cache:http://..."),
     ],
 )
-def test_only_a_urls_host_and_plain_file_name_are_shown(url, shown, stem):
-    assert (display_name(url), stem_of(url)) == (shown, stem)
+def test_only_a_urls_scheme_and_numeric_address_are_shown(url, shown):
+    assert re.fullmatch(re.escape(shown) + "[0-9a-f]{8}", display_name(url))
+    assert re.findall(r"\w+", stem_of(url)) == re.findall(r"\w+", display_name(url))
+
+
+def test_urls_that_differ_only_in_their_key_get_different_names_that_never_change():
+    stems = [stem_of(f"rtmp://127.0.0.1/live/{key}") for key in "ab"]
+    assert stems == ["rtmp-127-0-0-1-5e7245ca", "rtmp-127-0-0-1-2793b5ef"]
 
 
 def test_a_password_reaches_no_message_name_or_record(toy, tmp_path):
     video, out, password = write_video(tmp_path / "a.ts", balls()), tmp_path / "out", "hunter2"
     content, length = video.read_bytes(), f"Content-Length: {video.stat().st_size}\r\n"
     with serving(content, header=length) as one, serving(content, header=length) as other:
-        urls = [f"http://127.0.0.1:{port}/{password}/a.ts?user=me@example.org&pw={password}" for port in (one, other)]
+        urls = [
+            f"http://127.0.0.1:{port}/{password}/{password}.ts?user=me@example.org&pw={password}"
+            for port in (one, other)
+        ]
         result = invoke(main, *urls, "--engine", toy, "-o", f"{out}/")
     assert "2 done" in result.stderr
     exposed = [result.stderr, snapshot(out)]

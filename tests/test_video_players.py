@@ -26,7 +26,7 @@ def engine(toy):
 
 
 def times_of(path):
-    """Each frame's time, and the whole file's length."""
+    """Return each frame's time, and the whole file's length."""
     with av.open(str(path)) as container:
         return [frame.time for frame in container.decode(video=0)], container.duration / av.time_base
 
@@ -135,6 +135,43 @@ def test_joined_broadcasts_whose_audio_changes_keep_all_of_it(engine, tmp_path, 
 def test_audio_that_cannot_be_copied_is_encoded(engine, tmp_path, caplog, name, options, warning):
     process(synthetic(tmp_path / name, *H264, *options.split(), seconds=1), tmp_path / "out.mp4", engine)
     assert (np.abs(read_audio(tmp_path / "out.mp4")) > 100).sum() == pytest.approx(48000, rel=0.1)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("output", ["out.mp4", "out.mov"])
+def test_mp4_and_mov_get_audio_that_every_player_plays(engine, tmp_path, output):
+    codecs = ["libopus", "flac", "ac3", "libmp3lame", "alac", "aac"]
+    tracks = [option for number, codec in enumerate(codecs) for option in ("-map", 1, f"-c:a:{number}", codec)]
+    source = synthetic(tmp_path / "a.mkv", *H264, "-map", 0, *tracks, "-profile:a:5", "aac_main", seconds=0.3)
+    process(source, tmp_path / output, engine, Settings(raw=True))
+    with av.open(str(tmp_path / output)) as container:
+        assert [(stream.codec_context.name, stream.profile) for stream in container.streams.audio] == [
+            ("aac", "LC")
+        ] * 6
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    ("output", "labels", "warning"),
+    [
+        ("out.mp4", [("deu", ["comment"]), ("fil", ["default"])], ""),
+        ("out.mov", [("ger", []), (None, ["default"])], "loses its language 'fil'"),
+        ("out.webm", [("deu", []), ("fil", ["default"])], "loses its disposition comment"),
+    ],
+)
+def test_languages_and_dispositions_are_kept_or_named_in_a_warning(engine, tmp_path, caplog, output, labels, warning):
+    options = (
+        "-map 0 -map 1 -map 1 -c:a:0 aac -c:a:1 libopus -metadata:s:a:0 language=deu -metadata:s:a:1 language=fil "
+        "-disposition:a:0 comment -disposition:a:1 default"
+    )
+    source = synthetic(tmp_path / "a.mkv", *H264, *options.split(), seconds=0.3)
+    process(source, tmp_path / output, engine, Settings(raw=True))
+    with av.open(str(tmp_path / output)) as container:
+        assert [
+            (stream.language, [flag.name for flag in type(stream.disposition) if flag in stream.disposition])
+            for stream in container.streams.audio
+        ] == labels
     assert warning in caplog.text if warning else not caplog.text
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from runtime import MamError
 from runtime.video.batches.manifest import Manifest
 from runtime.video.batches.planning import Task, name_outputs, short_hash
+from runtime.video.reading import locations
 from runtime.video.reading.locations import display_name, stem_of
 from runtime.video.reading.source import Source
 from runtime.video.reading.timeline import TimedPacket, Timeline, monotonic_pts
@@ -55,13 +57,14 @@ def test_outputs_have_names_of_their_own_inside_the_folder_in_any_order(inputs, 
 @settings(seeded, max_examples=300)
 @given(
     st.sampled_from(
-        ["rtsp://me:{}@localhost/a.sdp", "http://localhost/a.ts?u=a@b&p={}", "rtsp://localhost/p={}/a.sdp"]
+        ["rtsp://me:{}@[::1]/a.sdp", "http://[::1]/a.ts?u=a@b&p={}", "http://[::1]/{}.ts", "rtsp://a{}.localhost/a.sdp"]
     ),
     st.lists(st.sampled_from([*"@/?#:&=%. ", "Z", "77", ".ts"]), min_size=1, max_size=7).map("".join),
 )
 def test_no_part_of_a_password_is_shown(pattern, password):
     url = pattern.format(password)
-    assert not {"Z", "7"} & set(display_name(url) + stem_of(url))
+    with mock.patch.object(locations, "_url_hash", return_value="hash"):  # The real hash is slow, and may contain a 7.
+        assert not {"Z", "7"} & set(display_name(url) + stem_of(url))
 
 
 def repaired(packets, may_jump_ahead=True):
@@ -74,7 +77,7 @@ def wrapped(packets):
 
 
 def recording(part, start, seconds, audio_lead):
-    """Video on track 0 and audio on track 1, in the order of a file that stores audio `audio_lead` seconds early."""
+    """Return video (track 0) and audio (track 1) packets, with the audio stored `audio_lead` seconds early."""
     video = [TimedPacket(part, 0, start + t / 10, start + (t + 1) / 10, t % 10 == 0) for t in range(10 * seconds)]
     audio = [TimedPacket(part, 1, start + t / 16, start + (t + 1) / 16) for t in range(16 * seconds)]
     return sorted(video + audio, key=lambda packet: packet.time - audio_lead * packet.track)
@@ -130,7 +133,7 @@ def test_any_timestamps_lose_no_packet_and_give_frames_in_order(timestamps):
 
 
 def recorded(folder, frames):
-    """A folder of frames, its output and a function that gives that output's record. All times are the same."""
+    """Write a folder of frames, its output and its manifest. Return a function that opens the manifest."""
     (folder / "in").mkdir()
     (folder / "a.mp4").write_bytes(b"output")
     fill(folder / "in", frames)
@@ -143,7 +146,7 @@ def recorded(folder, frames):
 
 
 def fill(folder, frames):
-    """Made anew beside the old, so that no file takes over another's inode within one tick of the clock."""
+    """Replace the folder's frames. The new files are written first, so that none reuses an old file's inode."""
     (new := folder.with_name("new")).mkdir()
     for name, content in frames.items():
         (new / f"{name}.png").write_bytes(content)

@@ -5,12 +5,14 @@ import shutil
 
 import av
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from runtime import InputError
 from runtime.video.reading.source import Source
 
 from .helpers import ball, write_image
-from .videos import balls, ffmpeg, needs_ffmpeg, serving, synthetic, write_video
+from .videos import balls, ffmpeg, needs_ffmpeg, seeded, serving, synthetic, write_video
 
 INCOMPLETE = "truncated|is incomplete|that it is complete"
 
@@ -51,9 +53,10 @@ def test_a_file_that_is_truncated_between_frames_or_ends_in_zeros_is_refused(tmp
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", ["a.mkv", "a.flv", "a.gif"])
-def test_a_file_with_zeros_in_the_middle_is_refused(tmp_path, name):
-    path = synthetic(tmp_path / name, tone=None)
+@pytest.mark.parametrize("command", ["a.mkv", "a.flv", "a.gif", "a.mp4 -g 5 -movflags frag_keyframe+empty_moov"])
+def test_a_file_with_zeros_in_the_middle_is_refused(tmp_path, command):
+    name, *options = command.split()
+    path = synthetic(tmp_path / name, *options, tone=None)
     content = bytearray(path.read_bytes())
     assert count(path) == 20
     with av.open(str(path)) as container:
@@ -61,6 +64,17 @@ def test_a_file_with_zeros_in_the_middle_is_refused(tmp_path, name):
     start, end = starts[8] - 3 * (name == "a.mkv"), starts[12]
     content[start:end] = bytes(end - start)
     path.write_bytes(content)
+    with pytest.raises(InputError, match=INCOMPLETE):
+        count(path)
+
+
+def test_a_packet_of_an_absurd_size_is_damage_and_not_a_lack_of_memory(tmp_path):
+    path = write_video(tmp_path / "a.ivf", balls(), "libvpx")
+    with av.open(str(path)) as container:
+        position = [packet.pos for packet in container.demux()][5]
+    with path.open("rb+") as file:
+        file.seek(position)
+        file.write(b"\xf0" * 4)
     with pytest.raises(InputError, match=INCOMPLETE):
         count(path)
 
@@ -139,3 +153,22 @@ def test_reading_starts_at_the_time_asked_for_however_far_the_key_frame_is(tmp_p
     path = write_video(tmp_path / "a.mp4", balls(50), options={"g": "999", "sc_threshold": "0"})
     with Source(str(path)) as source:
         assert [round(frame.seconds, 2) for frame in source.frames(start=1.85)] == [1.88, 1.92, 1.96]
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
+def test_a_broadcast_capture_may_start_and_stop_at_any_byte(tmp_path, name):
+    path = synthetic(tmp_path / name, "-c:v", "libx264", "-g", 5, "-c:a", "ac3", seconds=4)
+    content = path.read_bytes()
+    with av.open(str(path)) as container:
+        packets = [(packet.pos, packet.is_keyframe) for packet in container.demux(video=0) if packet.size]
+
+    @settings(seeded, max_examples=15)
+    @given(st.integers(0, len(content) // 3), st.integers(2 * len(content) // 3, len(content)))
+    def capture(start, stop):
+        path.write_bytes(content[start:stop])
+        first_key_frame = next(position for position, is_key in packets if is_key and position >= start)
+        begun = sum(first_key_frame <= position < stop for position, _ in packets)
+        assert begun - 1 <= count(path) <= begun
+
+    capture()

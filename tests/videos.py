@@ -1,6 +1,7 @@
 """Making video files with PyAV, and reading them back with other decoders."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -27,7 +28,7 @@ def balls(count=9, **options):
 def write_video(
     path, frames, codec="libx264", pix_fmt="yuv420p", pts=None, audio=None, setup=None, options=None, **muxer
 ):
-    """`pts` are in milliseconds. `setup` may change the stream before the first frame."""
+    """Encode RGB or RGBA `frames`. `pts` are in milliseconds. `setup` may change the stream before the first frame."""
     with av.open(f"file:{path}", "w", options=muxer) as container:
         container.metadata.update(location="+48.8577+002.2950/", title="private")
         stream = container.add_stream(
@@ -60,7 +61,7 @@ def write_video(
 
 
 def read_video(path):
-    """RGB frames, by OpenCV."""
+    """Return the RGB frames as OpenCV decodes them."""
     capture, frames = cv2.VideoCapture(str(path)), []
     while (frame := capture.read()[1]) is not None:
         frames.append(frame[..., ::-1])
@@ -76,7 +77,7 @@ def ffmpeg(*arguments):
 
 
 def probe(path):
-    """Streams, format and each video frame's time."""
+    """Return what ffprobe says about the streams, the format and each video frame's time."""
 
     def ask(*arguments):
         command = ["ffprobe", "-v", "error", "-of", "json", *arguments, str(path)]
@@ -93,7 +94,7 @@ def read_audio(path):
 
 
 def synthetic(path, *options, seconds=2, tone="r=48000"):
-    """A test pattern at 10 frames a second, with a tone unless `tone` is None. `options` are FFmpeg's."""
+    """Write a test pattern at 10 frames a second, with a tone unless `tone` is None. `options` are FFmpeg's."""
     sine = ["-f", "lavfi", "-i", f"sine=d={seconds}:{tone}"] if tone else []
     ffmpeg(
         "-f", "lavfi", "-i", f"testsrc2=s=96x64:r=10:d={seconds}", *sine, "-pix_fmt", "yuv420p", *options, "-y", path
@@ -103,9 +104,9 @@ def synthetic(path, *options, seconds=2, tone="r=48000"):
 
 @contextmanager
 def serving(content, stall=False, header=None):
-    """The port of a server on the loopback address. It sends `content` once, and hangs up or stalls as a camera may.
+    """Yield the port of a loopback server that sends `content` once, and then hangs up or stalls as a camera may.
 
-    With a `header`, it speaks HTTP.
+    With a `header`, the server speaks HTTP.
     """
     done = threading.Event()
 
@@ -123,3 +124,18 @@ def serving(content, stall=False, header=None):
             yield server.getsockname()[1]
         finally:
             done.set()
+
+
+@contextmanager
+def piped(path):
+    """Yield the path of a named pipe that delivers the file's content once."""
+
+    def send():
+        with suppress(BrokenPipeError):
+            pipe.write_bytes(path.read_bytes())
+
+    pipe = path.with_name("pipe")
+    os.mkfifo(pipe)
+    threading.Thread(target=send, daemon=True).start()
+    yield pipe
+    pipe.unlink()

@@ -5,17 +5,17 @@ import re
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import av
 
+from ...errors import raise_if_out_of_memory
 from ..frame import Frame
 from .containers import all_packets, ffmpeg_errors, open_container
 
-# In these containers, the audio format may change with any packet. MP4, MOV and WebM declare one for a whole track.
+# In these containers, the audio format may change with any packet. MP4, MOV and WebM fix one format for each track.
 VARIABLE_AUDIO_CONTAINERS = ("mpegts", "mpeg", "hls")
 
 # The first bytes of a packet, for each audio codec that broadcasts use.
@@ -27,7 +27,7 @@ _SYNC_WORDS = {
     "mp2": rb"\xff[\xf4\xf5\xfc\xfd]",
     "mp3": rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
 }
-_PACKETS_IN_MEMORY = 256
+_PACKETS_IN_MEMORY = 256  # `frame_first` keeps at most this many packets in memory.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class AudioFormat(NamedTuple):
 
 
 class AudioDecoder:
-    """Decodes one audio track. If a broadcast changes its codec, which PyAV does not report, this switches too.
+    """Decodes one audio track. If a broadcast changes its codec, which PyAV does not report, the decoder changes too.
 
     Attributes:
         declared_format: The format that the container declares for the track.
@@ -80,20 +80,22 @@ def scan_audio_formats(path: str) -> dict[int, set[AudioFormat]]:
             track = packet.stream.index
             if track not in decoders:
                 continue
-            with suppress(av.FFmpegError, ValueError):
+            try:
                 for frame in decoders[track].decode(packet):
                     current = AudioFormat(decoders[track].codec, frame.layout.nb_channels, frame.sample_rate)
                     if previous.get(track) == current:  # A format that appears in only one packet is damage.
                         formats.setdefault(track, set()).add(current)
                     previous[track] = current
+            except (av.FFmpegError, ValueError) as error:  # The writer reports damaged packets.
+                raise_if_out_of_memory(error)
     return formats
 
 
-def frame_first(items: Iterator[Frame | Audio], live: bool, scratch: Path) -> Iterator[Frame | Audio]:
+def frame_first(items: Iterator[Frame | Audio], starts_at_frame: bool, scratch: Path) -> Iterator[Frame | Audio]:
     """Move the first frame ahead of any audio, because an output cannot be opened until the frame size is known.
 
-    A file may have hours of audio before that frame, so the audio waits in a temporary file in `scratch`. A recording
-    of a `live` source starts at that frame, so it keeps only the latest packets.
+    A file may have hours of audio before that frame, so the audio waits in a temporary file in `scratch`. If the
+    output `starts_at_frame`, as a live source's recording does, then only the latest packets are needed and kept.
     """
     in_memory: deque[Audio] = deque(maxlen=_PACKETS_IN_MEMORY)
     with tempfile.SpooledTemporaryFile(2**20, dir=str(scratch)) as spool:
@@ -103,7 +105,7 @@ def frame_first(items: Iterator[Frame | Audio], live: bool, scratch: Path) -> It
                 yield item
                 break
             # The first packets stay in memory, because spooling would lose their side data about samples to skip.
-            if live or len(in_memory) < _PACKETS_IN_MEMORY:
+            if starts_at_frame or len(in_memory) < _PACKETS_IN_MEMORY:
                 in_memory.append(item)
             else:
                 packet = item.packet

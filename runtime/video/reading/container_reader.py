@@ -13,21 +13,22 @@ from pathlib import Path
 
 import av
 
-from ...errors import InputError
+from ...errors import NO_MEMORY, InputError, MamError, OutOfMemoryError, raise_if_out_of_memory
 from ..frame import Frame
 from .audio import VARIABLE_AUDIO_CONTAINERS, Audio, AudioFormat, scan_audio_formats
-from .containers import LengthCheck, all_packets, ffmpeg_errors, is_broadcast, open_container, video_stream
+from .completeness import ExcerptCheck, LengthCheck
+from .containers import all_packets, ffmpeg_errors, is_broadcast, open_container, video_stream
 from .decoding import DecodedFrame, VideoDecoder
 from .display import DisplayFilter
 from .excerpt import Excerpt, packet_time, skip_to_key_frame
-from .locations import display_name, has_image_suffix, is_file
+from .locations import camera_of, display_name, has_image_suffix, is_file, is_url
 from .nvdec import Nvdec
 from .timeline import TimedPacket, Timeline, monotonic_pts, start_time
 from .validation import check_size, has_broken_blocks
 
-_INDEXED_FORMATS = ("mov", "matroska", "avi")  # In these, a seek reliably lands on a key frame before the target.
+_INDEXED_FORMATS = ("mov", "matroska", "avi")  # A seek in these formats lands on a key frame before its target.
 _DOWNLOAD_SCHEME = re.compile(r"(https?|s?ftp)://", re.IGNORECASE)
-_MAX_FRAME_RATE = 1000  # When FFmpeg guesses a higher rate, it has mistaken the time base for one.
+_MAX_FRAME_RATE = 1000  # When FFmpeg guesses a higher rate, it has mistaken the time base for the frame rate.
 _MAX_SEEK_SECONDS = 1e9  # A much later time would overflow FFmpeg's 64-bit count of microseconds.
 _SEEK_MARGIN_SECONDS = 0.5
 # Decoding starts this much before an excerpt, for the sake of reordered frames, the deinterlacer and the audio.
@@ -35,7 +36,10 @@ _PRE_ROLL_SECONDS, _PRE_ROLL_FRAMES = 1, 4
 
 
 class ContainerReader:
-    """Reads an input once. `source.Header` describes the public attributes. Times are the input's own, in seconds."""
+    """Reads an input once. `source.Header` describes the public attributes.
+
+    Times are the input's timestamps in seconds, which need not start at zero. A key frame here is the codec's.
+    """
 
     def __init__(self, location: str, default_rate: Fraction, gpu: int | None = None) -> None:
         self._location, self._name = location, display_name(location)
@@ -60,8 +64,12 @@ class ContainerReader:
         self._decoder: VideoDecoder | None = None
         self._decode_from: float | None = None
         self._has_seeked = False
+        self._length_check = LengthCheck(container, stream)
+        self._excerpt_check: ExcerptCheck | None = None
+        self._waits_for_next_frame = not self.live  # Waiting makes durations exact, but delays a live source's output.
 
     def _is_live(self, has_duration: bool) -> bool:
+        """Return whether the input can be read only once, as it arrives."""
         format_name = self._container.format.name
         if self._is_file:  # An SDP file, or a playlist without an end, is on disk but refers to a live stream.
             return format_name in ("sdp", "hls") and not has_duration
@@ -84,6 +92,7 @@ class ContainerReader:
         return start_time(first_frame, audio_starts, is_broadcast(self._container))
 
     def audio_formats(self, with_audio: bool) -> dict[int, set[AudioFormat]] | None:
+        """Return the formats in each audio stream, an empty dict if they cannot change, or None if they are unknown."""
         if self.live:
             return None
         if not with_audio or self._container.format.name not in VARIABLE_AUDIO_CONTAINERS:
@@ -104,10 +113,15 @@ class ContainerReader:
         return notes
 
     def skip_to(self, excerpt: Excerpt) -> None:
-        """Before reading, arrange to decode little of what comes before the excerpt."""
+        """Prepare to read only the excerpt, and to decode little of what comes before it."""
         if self.live:
+            # Only the next frame tells whether the frame before the start is still shown then, as in a pause.
+            self._waits_for_next_frame = excerpt.start > 0
             return
-        # Only the first decoded frame shows for certain where an input begins. That consumes packets, so open it again.
+        self._excerpt_check = ExcerptCheck(excerpt, self._stream, self._length_check)
+        if not excerpt.start:
+            return
+        # Only the first decoded frame shows where an input begins. Decoding consumes packets, so use a second reader.
         with closing(ContainerReader(self._location, self.rate)) as probe:
             first = next(probe._decode(with_audio=False))
             assert isinstance(first, DecodedFrame)
@@ -117,7 +131,7 @@ class ContainerReader:
             self._decode_from = float(excerpt.input_origin) + float(excerpt.start) - pre_roll
             is_indexed = self._is_file and self._container.format.name.startswith(_INDEXED_FORMATS)
             if is_indexed and self._decode_from > first_time:
-                # Seek to before the last key frame, because `skip_to_key_frame` needs the one before it too.
+                # Seek to before the last key frame, because `skip_to_key_frame` needs two key frames.
                 target = probe._find_key_frame(self._decode_from) - _SEEK_MARGIN_SECONDS
                 if target > first_time:
                     self._seek(target)
@@ -143,13 +157,40 @@ class ContainerReader:
     def read(self, with_audio: bool) -> Generator[Frame | Audio, None, None]:
         """Yield the frames and audio packets, and then raise an InputError if the input was incomplete."""
         items = self._filter(self._decode(with_audio))
-        yield from items if self.live else self._with_exact_durations(items)
+        yield from self._with_exact_durations(items) if self._waits_for_next_frame else items
+        if self._excerpt_check and self._excerpt_check.stop is not None:
+            return  # The excerpt ended before the input did, so `check_excerpt` decides.
+        assert self._decoder
+        # A broadcast or a DVD's stream declares no length, so it is allowed to end anywhere.
+        is_cut_off = self._decoder.ends_within_a_packet and not is_broadcast(self._container)
+        if not self.live and (is_cut_off or self._decoder.ends_in_zeros):
+            raise self._damage_error()
+        shortfall = None
+        if self._excerpt_check and self._container.format.name == "avi":
+            shortfall = self._length_check.describe_skipped_frames(is_at_end=True)
+        elif not self._has_seeked:
+            shortfall = self._length_check.describe_shortfall()
+        self._require_complete(shortfall, self._excerpt_check.start if self._excerpt_check else 0)
+        self._excerpt_check = None  # Nothing is left for `check_excerpt` to do.
+
+    def check_excerpt(self) -> None:
+        """Raise an InputError if there is a hole in the excerpt. Call this when all of the excerpt has been read."""
+        if check := self._excerpt_check:
+            check.mark_end()
+            self._require_complete(check.shortfall, check.start, check.stop)
+
+    def _require_complete(self, shortfall: str | None, start: int, stop: int | None = None) -> None:
+        """Raise an InputError for a `shortfall`, or if the file is broken between these two byte offsets."""
+        if shortfall:
+            raise InputError(
+                f"{self._name} is incomplete: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
+            )
         if self._is_file:
             with Path(self._location).open("rb") as file:
-                if has_broken_blocks(file):
+                if has_broken_blocks(file, start, stop):
                     raise self._damage_error()
 
-    def _demux(self, length_check: LengthCheck) -> Iterator[av.Packet]:
+    def _demux(self) -> Iterator[av.Packet]:
         """Yield the video and audio packets, with repaired timestamps.
 
         Audio takes part in the repair even if the output has none, so that all output formats get the same timestamps.
@@ -157,16 +198,20 @@ class ContainerReader:
 
         def timed_packets() -> Iterator[TimedPacket[av.Packet]]:
             for packet in all_packets(self._container):
-                length_check.add(packet)
+                self._length_check.add(packet)
                 if packet.stream.index == self._stream.index or packet.stream.type == "audio":
                     yield self._with_times(packet)
 
-        timeline = Timeline[av.Packet](may_jump_ahead=self.live or is_broadcast(self._container))
+        # A file that arrives through a pipe keeps its long pauses, as it does when it is read from the disk.
+        is_pipe = not (self._is_file or is_url(self._location) or camera_of(self._location))
+        timeline = Timeline[av.Packet](may_jump_ahead=(self.live and not is_pipe) or is_broadcast(self._container))
         for packet, offset in timeline.repair(timed_packets()):
             if offset and packet.time_base:
                 ticks = round(offset / packet.time_base)
                 packet.pts = None if packet.pts is None else packet.pts + ticks
                 packet.dts = None if packet.dts is None else packet.dts + ticks
+            if self._excerpt_check and packet.stream.index == self._stream.index:
+                self._excerpt_check.add(packet)
             yield packet
 
     def _with_times(self, packet: av.Packet) -> TimedPacket[av.Packet]:
@@ -183,8 +228,7 @@ class ContainerReader:
     def _decode(self, with_audio: bool) -> Iterator[DecodedFrame | Audio]:
         container, stream = self._container, self._stream
         decoder = self._decoder = VideoDecoder(stream, self._frame_duration, self.live, self._nvdec)
-        length_check = LengthCheck(container, stream)
-        packets = self._demux(length_check)
+        packets = self._demux()
         if self._decode_from is not None:
             packets = skip_to_key_frame(packets, stream.index, self._decode_from)
         # A recording of a broadcast may start anywhere, and a player shows it from its first key frame.
@@ -198,16 +242,6 @@ class ContainerReader:
                 elif with_audio and packet.size:
                     yield Audio(packet.stream.index, packet)
 
-        # A broadcast or a DVD's stream declares no length, so it is allowed to end anywhere.
-        is_cut_off = decoder.ends_within_a_packet and not is_broadcast(container)
-        if not self.live and (is_cut_off or decoder.ends_in_zeros):
-            raise self._damage_error()
-        shortfall = None if self._has_seeked else length_check.shortfall()
-        if shortfall:
-            raise InputError(
-                f"{self._name} is incomplete: it {shortfall}. Copy it again, or keep what there is with ffmpeg -c copy."
-            )
-
     @contextmanager
     def _requiring_a_frame(self, decoder: VideoDecoder) -> Iterator[None]:
         """Raise an InputError that names the likely cause if the block ends without having decoded a frame."""
@@ -220,6 +254,7 @@ class ContainerReader:
                 raise
         if decoder.has_frames:
             return
+        raise_if_out_of_memory()
         if index_may_be_last:
             raise InputError(
                 f"{self._name} is an MP4 or MOV with its index at the end, which cannot be read as a stream. "
@@ -228,6 +263,7 @@ class ContainerReader:
         raise InputError(f"{self._name} has no frame that can be decoded. Copy or download it again.")
 
     def _filter(self, decoded: Iterator[DecodedFrame | Audio]) -> Iterator[Frame | Audio]:
+        """Yield each frame as a player shows it, with increasing timestamps. Audio passes through."""
         display = DisplayFilter(self._stream.codec_context.name)
         stored_aspect = Fraction(self._stream.sample_aspect_ratio or 1)
         timings: deque[tuple[int, int]] = deque()  # The timestamp and duration of each frame inside the filter.
@@ -249,21 +285,28 @@ class ContainerReader:
             timings.append(timing)
             yield from with_timing(display.push(item.av_frame))
         yield from with_timing(display.flush())
+        if timings:  # A filter that cannot start its threads drops frames, with the code that also means "send more".
+            raise OutOfMemoryError(NO_MEMORY)
 
     def _with_exact_durations(self, items: Iterator[Frame | Audio]) -> Iterator[Frame | Audio]:
-        """Make each frame last until the next. After reordering, a packet's own duration may be another frame's."""
+        """Make each frame last until the next. A packet's duration is unreliable after reordering or a pause."""
         stream = self._stream
         # Only MP4 and MOV declare the end of the video exactly, and only if their index is complete.
         has_exact_end = self._container.format.name.startswith("mov") and stream.frames and stream.duration
         end = (stream.start_time or 0) + (stream.duration or 0)
         previous: Frame | None = None
-        for item in items:
-            if isinstance(item, Audio):
-                yield item
-                continue
-            if previous:
-                yield replace(previous, duration=item.pts - previous.pts)
-            previous = item
+        try:
+            for item in items:
+                if isinstance(item, Audio):
+                    yield item
+                    continue
+                if previous:
+                    yield replace(previous, duration=item.pts - previous.pts)
+                previous = item
+        except MamError:
+            if previous and self.live:  # A recording keeps every frame that came before the failure.
+                yield previous
+            raise
         if previous and has_exact_end:
             yield replace(previous, duration=end - previous.pts if end > previous.pts else self._frame_duration)
         elif previous:

@@ -1,7 +1,13 @@
-"""An input's location is a path, a camera, a URL or standard input. This tells them apart, and hides passwords."""
+"""Telling apart an input's possible locations (a path, a camera, a URL or standard input), and naming them.
 
+Any text in a URL may be a password or a stream key, even its file name or its host name. So a URL is named only by its
+scheme, its address if that is numeric, and a hash of the whole URL.
+"""
+
+import hashlib
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from ...files import STANDARD_STREAM, StrPath
@@ -18,8 +24,10 @@ _STANDARD_INPUT_FILE = "/dev/stdin"
 
 # One slash after the scheme is enough: pathlib collapses two into one, and that URL's password must be hidden too.
 _URL = re.compile(r"\s*((?:[a-z][a-z0-9+]+:)+)/+(.*)", re.IGNORECASE | re.DOTALL)
-_HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?", re.IGNORECASE)
-_SECRET_WORDS = re.compile(r"pass|pwd|token|key|secret|auth", re.IGNORECASE)
+# This matches a host that is an IP address, with its port. If an @ came later, the match could be part of a password.
+_NUMERIC_ADDRESS = re.compile(
+    r"(?:[^/?#]*@)?((?:\d{1,3}(?:\.\d{1,3}){3}|\[[0-9a-f:.]+\])(?::\d{1,5})?)(?:[/?#][^@]*)?", re.IGNORECASE
+)
 
 
 def location_of(source: StrPath) -> str:
@@ -65,7 +73,8 @@ def has_image_suffix(source: str) -> bool:
 
 def is_playlist(source: str) -> bool:
     """Return whether the input has the suffix of a playlist, which is a file that refers to other files."""
-    return Path(display_name(source)).suffix.lower() in PLAYLIST_SUFFIXES and not is_folder(source)
+    path = re.split(r"[?#]", source)[0] if is_url(source) else source
+    return Path(path).suffix.lower() in PLAYLIST_SUFFIXES and not is_folder(source)
 
 
 def real_path(path: StrPath) -> Path:
@@ -74,17 +83,13 @@ def real_path(path: StrPath) -> Path:
 
 
 def display_name(source: str) -> str:
-    """Return the name to show in messages.
-
-    Of a URL, only the scheme, the host and a simple file name are shown. Any other part might be a password or a key.
-    """
-    if not is_url(source):
+    """Return the name to show in messages. For a URL, it looks like `rtsp://10.0.0.5:554/...3f9c01d2`."""
+    match = _URL.match(source)
+    if not match or camera_of(source):
         return "Standard input" if source == STANDARD_STREAM else source
-    scheme, host, file = _public_parts(source)
-    shown = f"{scheme}//{host}"
-    if host and source.rstrip("/") == shown:
-        return shown
-    return f"{shown}{'/' if host else ''}...{'/' if file else ''}{file}"
+    scheme, after_scheme = match.groups()
+    address = _NUMERIC_ADDRESS.fullmatch(after_scheme)
+    return f"{scheme}//{address[1] + '/' if address else ''}...{_url_hash(source)}"
 
 
 def stem_of(source: str) -> str:
@@ -95,29 +100,11 @@ def stem_of(source: str) -> str:
         stem = real_path(source).name if is_folder(source) else Path(source).absolute().stem
         # These stems would refer to another folder, or to one of the toolkit's own hidden folders.
         return f"_{stem}" if stem in ("", ".", "..") or stem.startswith(".mam-") else stem
-    if camera := camera_of(source):
-        name = f"camera-{camera}"
-    else:
-        _, host, file = _public_parts(source)
-        name = Path(file).stem or host
-    return re.sub(r"[^\w-]+", "-", name).strip("-") or "stream"
+    camera = camera_of(source)
+    return re.sub(r"[^\w-]+", "-", f"camera-{camera}" if camera else display_name(source)).strip("-")
 
 
-def _public_parts(url: str) -> tuple[str, str, str]:
-    """Return the scheme, the host with its port, and the file name. A part that might be secret is left empty."""
-    match = _URL.match(url)
-    assert match
-    scheme, after_scheme = match.groups()
-    before_query = re.split(r"\?[\w.-]+=", after_scheme)[0]
-    authority, *rest = re.split(r"(?=[/?#])", before_query, maxsplit=1)
-    host = authority.rpartition("@")[2]
-    path = "".join(rest)
-    # If an @ comes later, then what looks like the host may be the start of a password that contains a slash.
-    host_may_be_password = "@" in (path or after_scheme.removeprefix(before_query))
-    if host_may_be_password or not _HOST.fullmatch(host):
-        return scheme, "", ""
-    path = re.split(r"[?#]", path)[0]
-    file = path.rpartition("/")[2]
-    is_simple = re.fullmatch(r"[\w.-]+", file) and not _SECRET_WORDS.search(path) and not re.search(r"[=&;:]", path)
-    is_media = Path(file).suffix.lower() in VIDEO_SUFFIXES | IMAGE_SUFFIXES | PLAYLIST_SUFFIXES
-    return scheme, host, file if is_simple and is_media else ""
+@lru_cache(maxsize=4096)
+def _url_hash(url: str) -> str:
+    """Return eight hexadecimal digits that identify a URL. The hash is slow, so that guessing a password is too."""
+    return hashlib.scrypt(os.fsencode(url), salt=b"mam-run", n=2**14, r=8, p=1).hex()[:8]

@@ -1,7 +1,7 @@
 """Repairing timestamps, so that time runs forwards and the audio stays in sync with the video.
 
-Timestamps jump back where a camera restarts or two recordings are joined. All tracks must then be shifted by the same
-offset. Times in this module are in seconds, except for `monotonic_pts`.
+A timestamp discontinuity is a jump in the timestamps, as where a camera restarts or two recordings are joined. From
+there on, all tracks must be shifted by the same offset. Times in this module are in seconds, except in `monotonic_pts`.
 """
 
 import math
@@ -12,15 +12,17 @@ from typing import Generic, TypeVar
 
 Packet = TypeVar("Packet")
 
-_JITTER = 1.0  # A track's timestamps may step back by this much without it counting as a clock reset.
-_KEY_FRAME_JITTER = 0.1  # Frames are never reordered across a key frame, so there a smaller step is a reset.
+# A track's timestamps may step back by this much and still be continuous. A larger step back is a discontinuity.
+_MAX_STEP_BACK = 1.0
+_MAX_STEP_BACK_AT_KEY_FRAME = 0.1  # The limit is lower at a codec's key frame, since no frame is reordered across it.
+_MAX_TRUSTED_GAP = 1.0  # After a longer gap in its track, a packet's timestamp needs the next packet to confirm it.
 _AUDIO_PRIMING = 0.2  # An audio codec may start this long before zero, with samples that are not played.
-_MAX_PAUSE = 60.0  # In a broadcast or a live source, a longer gap in all tracks is a clock reset.
+_MAX_PAUSE = 60.0  # Where timestamps may jump ahead, a longer gap in all tracks is a discontinuity and not a pause.
 
 
 @dataclass(frozen=True)
 class TimedPacket(Generic[Packet]):
-    """A packet with its decoding `time`, and the time at which its presentation ends."""
+    """A packet with its decoding `time` and the `end` of its presentation. `track` is its stream's number."""
 
     packet: Packet
     track: int
@@ -31,38 +33,43 @@ class TimedPacket(Generic[Packet]):
 
 @dataclass
 class _Track(Generic[Packet]):
-    offset: float
-    resets: int  # The number of clock resets that the offset accounts for.
-    latest: float = -math.inf  # The latest time so far, with the offset added.
+    offset: float  # The seconds that are added to this track's timestamps.
+    discontinuities: int  # The number of discontinuities that the offset accounts for.
+    latest_time: float = -math.inf  # The latest decoding time so far, with the offset added.
     previous: TimedPacket[Packet] | None = None
     suspect: TimedPacket[Packet] | None = None  # A packet whose timestamp jumped. It waits for the next packet.
 
 
 class Timeline(Generic[Packet]):
-    """Finds the offset for each packet. `may_jump_ahead` is for broadcasts and live sources, whose clock can do so."""
+    """Finds the offset that makes each packet's timestamps continuous.
+
+    Set `may_jump_ahead` for a broadcast, camera or network stream, whose timestamps can jump forwards as well as back.
+    Without it, a gap of any length is kept as a pause.
+    """
 
     def __init__(self, may_jump_ahead: bool) -> None:
         self._max_pause = _MAX_PAUSE if may_jump_ahead else math.inf
         self._tracks: dict[int, _Track[Packet]] = {}
-        self._offset = 0.0  # The offset since the latest reset. A track adopts it when it reaches that reset.
-        self._resets = 0
+        self._offset = 0.0  # The offset after the latest discontinuity. Each track switches to it on reaching there.
+        self._discontinuities = 0
         self._end: float | None = None  # The latest end in any track, with the offset added.
 
     def repair(self, packets: Iterable[TimedPacket[Packet]]) -> Iterator[tuple[Packet, float]]:
         """Yield each packet with the seconds to add to its timestamps. Each track's packets keep their order."""
         for timed in packets:
-            track = self._tracks.setdefault(timed.track, _Track(self._offset, self._resets))
+            track = self._tracks.setdefault(timed.track, _Track(self._offset, self._discontinuities))
             yield from self._release_suspect(track, timed.time)
             if timed.time is None:
                 yield timed.packet, track.offset
             elif track.previous and not _follows(timed.time, track.previous, track.previous.end):
-                track.suspect = timed  # Only the next packet can tell one wrong timestamp from a clock reset.
+                track.suspect = timed  # Only the next packet can tell one wrong timestamp from a discontinuity.
             else:
                 yield timed.packet, self._offset_for(track, timed)
         for track in self._tracks.values():
             yield from self._release_suspect(track, None)
 
     def _release_suspect(self, track: _Track[Packet], next_time: float | None) -> Iterator[tuple[Packet, float]]:
+        """Yield the track's waiting packet, if any, now that the time of the packet after it is known."""
         suspect, previous = track.suspect, track.previous
         if suspect is None:
             return
@@ -79,36 +86,43 @@ class Timeline(Generic[Packet]):
             yield suspect.packet, self._offset_for(track, suspect)
 
     def _offset_for(self, track: _Track[Packet], timed: TimedPacket[Packet]) -> float:
-        """Return the packet's offset: its track's own, that of a reset seen in another track, or a new one."""
+        """Return the packet's offset, after updating the track's offset if the packet follows a discontinuity."""
         assert timed.time is not None
         if self._end is not None:
-            own_time = timed.time + track.offset
-            adopted_time = timed.time + self._offset
-            adopting_fits = track.latest - _JITTER <= adopted_time <= self._end + self._max_pause
-            adopting_is_better = own_time < track.latest or abs(adopted_time - self._end) < abs(own_time - self._end)
-            went_back = track.latest - own_time > (_KEY_FRAME_JITTER if timed.is_key_frame else _JITTER)
-            # A new track that starts far in the past also counts, because it must have a clock of its own.
-            gap = own_time - self._end if track.previous else abs(own_time - self._end)
-            if track.resets < self._resets and adopting_fits and adopting_is_better:
-                track.offset, track.resets = self._offset, self._resets
-            elif went_back or gap > self._max_pause:
+            time = timed.time + track.offset
+            max_step_back = _MAX_STEP_BACK_AT_KEY_FRAME if timed.is_key_frame else _MAX_STEP_BACK
+            # A new track has no earlier packet to step back from, so a start far before the others is a gap too.
+            gap = time - self._end if track.previous else abs(time - self._end)
+            if self._reaches_known_discontinuity(track, timed.time):
+                track.offset, track.discontinuities = self._offset, self._discontinuities
+            elif track.latest_time - time > max_step_back or gap > self._max_pause:
                 self._offset = self._end - timed.time
-                self._resets += 1
-                track.offset, track.resets = self._offset, self._resets
+                self._discontinuities += 1
+                track.offset, track.discontinuities = self._offset, self._discontinuities
         track.previous = timed
-        track.latest = max(track.latest, timed.time + track.offset)
+        track.latest_time = max(track.latest_time, timed.time + track.offset)
         end = timed.end + track.offset
         self._end = end if self._end is None else max(self._end, end)
         return track.offset
 
+    def _reaches_known_discontinuity(self, track: _Track[Packet], time: float) -> bool:
+        """Return whether the track's packet at `time` follows a discontinuity that another track has already passed."""
+        assert self._end is not None
+        with_old_offset, with_new_offset = time + track.offset, time + self._offset
+        new_offset_fits = track.latest_time - _MAX_STEP_BACK <= with_new_offset <= self._end + self._max_pause
+        old_offset_steps_back = with_old_offset < track.latest_time
+        new_offset_is_closer = abs(with_new_offset - self._end) < abs(with_old_offset - self._end)
+        is_behind = track.discontinuities < self._discontinuities
+        return is_behind and new_offset_fits and (old_offset_steps_back or new_offset_is_closer)
+
 
 def _follows(time: float, previous: TimedPacket[Packet], expected: float) -> bool:
     """Return whether `time` is no earlier than the previous packet, and not much later than `expected`."""
-    return previous.time is not None and previous.time <= time <= expected + _JITTER
+    return previous.time is not None and previous.time <= time <= expected + _MAX_TRUSTED_GAP
 
 
 def start_time(first_frame: Fraction, audio_starts: Iterable[Fraction], may_jump_ahead: bool) -> Fraction:
-    """Return when a file starts: at its first frame, or at any audio that comes before that."""
+    """Return when a file starts: at its first frame, or at its first audio if that is earlier."""
     plausible = [time for time in audio_starts if not may_jump_ahead or first_frame - time <= _MAX_PAUSE]
     start = min([first_frame, *plausible])
     return Fraction(0) if -_AUDIO_PRIMING <= start < 0 <= first_frame else start
@@ -117,7 +131,7 @@ def start_time(first_frame: Fraction, audio_starts: Iterable[Fraction], may_jump
 def monotonic_pts(pts: int | None, previous: tuple[int, int] | None, usual_duration: int) -> int:
     """Return a decoded frame's timestamp, moved if necessary so that it is later than the previous frame's.
 
-    `previous` is that frame's timestamp and duration. All values are in the stream's time base.
+    `previous` is the previous frame's timestamp and duration. All values are in the stream's time base.
     """
     if previous is None:
         return pts or 0

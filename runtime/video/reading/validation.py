@@ -1,9 +1,10 @@
-"""Checks that need no decoder: the limit on frame size, and whether a file's bytes show that it is truncated.
+"""Checks that need no decoder: the limit on frame size, and whether a file's bytes show that part is missing.
 
 FFmpeg reads many truncated files and reports a normal end, so we follow each format's outer structure ourselves.
 """
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -14,11 +15,11 @@ if TYPE_CHECKING:  # Image files are checked here too, and reading them must not
 
 MAX_SIDE = 8192
 
-_TS_PACKET_SIZES = (188, 192, 204)
 _MATROSKA_SIGNATURE = b"\x1a\x45\xdf\xa3"
 _MATROSKA_SEGMENT, _MATROSKA_CLUSTER = 0x18538067, 0x1F43B675
 _ASF_SIGNATURE = bytes.fromhex("3026b2758e66cf11")
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_ASF_DATA_HEADER_SIZE = 50
 _OGG_HEADER_SIZE = 27
 _MAX_OGG_PAGE_SIZE = _OGG_HEADER_SIZE + 255 + 255 * 255
 _FLV_TAG_TYPES = (8, 9, 18)  # Audio, video and metadata.
@@ -36,8 +37,7 @@ def is_truncated(path: Path, container: "InputContainer") -> bool:
     ends = [entry.pos + entry.size for stream in container.streams for entry in stream.index_entries[-1:]]
     with path.open("rb") as file:
         ends.append(declared_size(file))
-    ends_within_packet = container.format.name == "mpegts" and all(size % packet for packet in _TS_PACKET_SIZES)
-    return ends_within_packet or max(ends) > size
+    return max(ends) > size
 
 
 def declared_size(file: IO[bytes]) -> int:
@@ -55,17 +55,27 @@ def declared_size(file: IO[bytes]) -> int:
     return _ogg_end(file, size) if signature.startswith(b"OggS") else 0
 
 
-def has_broken_blocks(file: IO[bytes]) -> bool:
+def has_broken_blocks(file: IO[bytes], start: int = 0, stop: int | None = None) -> bool:
     """Return whether the file's chain of blocks has a gap, or ends within a block.
 
-    This visits every block, so it runs after decoding, when the file is likely to be in the page cache.
+    This visits every block, so call it after decoding, when the file is likely to be in the page cache. To check only
+    part of a file, pass the byte offset of a block as `start`, and any byte offset as `stop`. FFmpeg does not read past
+    a gap in an MP4, animated PNG or GIF file, so those formats are checked as a whole, and only if `stop` is None.
     """
     size = file.seek(0, os.SEEK_END)
     signature = _read_at(file, 0, 8)
     if signature.startswith(_MATROSKA_SIGNATURE):
-        return _has_broken_matroska_elements(file, size)
+        return _has_broken_matroska_elements(file, size, start, stop)
     if signature.startswith(b"FLV"):
-        return _has_broken_flv_tags(file, size)
+        return _has_broken_flv_tags(file, size, start, stop)
+    if signature.startswith(b"OggS"):
+        return _has_broken_ogg_pages(file, start, stop or size)
+    if signature == _ASF_SIGNATURE:
+        return _has_blank_asf_packets(file, start, stop or size)
+    if stop is not None:
+        return False
+    if signature[4:] == b"ftyp":
+        return _has_blank_mp4_fragment(file, size)
     if signature.startswith(b"\x89PNG"):
         return _lacks_png_frames(file, size)
     return signature.startswith(b"GIF8") and _has_broken_gif_blocks(file, size)
@@ -89,24 +99,58 @@ def _riff_end(file: IO[bytes], size: int) -> int:
     return end
 
 
-def _mp4_end(file: IO[bytes], size: int) -> int:
-    position = end = 0
+def _mp4_boxes(file: IO[bytes], size: int) -> Iterator[tuple[bytes, int]]:
+    """Yield the type of each top-level box, and the byte offset at which the box ends."""
+    position = 0
     while position + 8 <= size:
         header = _read_at(file, position, 16)
         has_64_bit_length = header[:4] == b"\0\0\0\1"
         length = int.from_bytes(header[8:] if has_64_bit_length else header[:4], "big")
-        if length < 8:  # The box extends to the end of the file.
-            break
-        position += length
-        if header[4:8] in (b"moov", b"moof", b"mdat"):  # Only these count, since phones append data that is not a box.
-            end = position
-    return end
+        position = position + length if length >= 8 else size  # A box without a length extends to the end of the file.
+        yield header[4:8], position
+
+
+def _mp4_end(file: IO[bytes], size: int) -> int:
+    """Return where the last box with an index or media data ends. Phones append other data that is not a box."""
+    return max((end for kind, end in _mp4_boxes(file, size) if kind in (b"moov", b"moof", b"mdat")), default=0)
+
+
+def _has_blank_mp4_fragment(file: IO[bytes], size: int) -> bool:
+    """Return whether a fragmented MP4 has zeros where a fragment should begin."""
+    kinds = [kind for kind, _ in _mp4_boxes(file, size)]
+    return b"moof" in kinds and b"mfra" not in kinds and kinds[-1] == bytes(4)  # An mfra box follows the last fragment.
+
+
+def _read_asf_properties(file: IO[bytes]) -> bytes:
+    return _read_at(file, 0, 2**16).partition(_ASF_FILE_PROPERTIES)[2]
 
 
 def _asf_end(file: IO[bytes]) -> int:
-    properties = _read_at(file, 0, 2**16).partition(_ASF_FILE_PROPERTIES)[2]
+    """Return the file size that an ASF header declares. It is not valid for a broadcast, so then return zero."""
+    properties = _read_asf_properties(file)
     is_broadcast = int.from_bytes(properties[72:73], "little") & 1
     return 0 if is_broadcast else int.from_bytes(properties[24:32], "little")
+
+
+def _has_blank_asf_packets(file: IO[bytes], start: int, stop: int) -> bool:
+    """Return whether a data packet has zeros in place of its header. All of a file's packets have the same size."""
+    properties = _read_asf_properties(file)
+    count, packet_size = int.from_bytes(properties[40:48], "little"), int.from_bytes(properties[76:80], "little")
+    first = int.from_bytes(_read_at(file, 16, 8), "little") + _ASF_DATA_HEADER_SIZE
+    positions = range(first, min(stop, first + count * packet_size), packet_size or 1)
+    return any(_read_at(file, position, 8) == bytes(8) for position in positions if position >= start)
+
+
+def _has_broken_ogg_pages(file: IO[bytes], start: int, stop: int) -> bool:
+    position = start
+    follows_last_page = False
+    while position < stop:
+        header = _read_at(file, position, _OGG_HEADER_SIZE)
+        if len(header) < _OGG_HEADER_SIZE or not header.startswith(b"OggS"):
+            return not follows_last_page  # Some programs append tags after a stream's last page.
+        follows_last_page = bool(header[5] & 4)
+        position += _OGG_HEADER_SIZE + header[-1] + sum(file.read(header[-1]))
+    return False
 
 
 def _ogg_end(file: IO[bytes], size: int) -> int:
@@ -122,7 +166,7 @@ def _ogg_end(file: IO[bytes], size: int) -> int:
 
 
 def _matroska_end(file: IO[bytes], size: int) -> int:
-    """Return where the segment of a Matroska or WebM file ends, or zero for a live recording, which does not say."""
+    """Return where the segment of a Matroska or WebM file ends, or zero for a live recording, which declares no end."""
     file.seek(0)
     while element := _read_ebml_header(file):
         element_id, length = element
@@ -134,9 +178,9 @@ def _matroska_end(file: IO[bytes], size: int) -> int:
     return 0
 
 
-def _has_broken_matroska_elements(file: IO[bytes], size: int) -> bool:
-    end = _matroska_end(file, size) or size
-    position = 0
+def _has_broken_matroska_elements(file: IO[bytes], size: int, start: int, stop: int | None) -> bool:
+    end = stop or _matroska_end(file, size) or size
+    position = start
     while position < end:
         file.seek(min(position, size))
         element = _read_ebml_header(file)
@@ -144,7 +188,7 @@ def _has_broken_matroska_elements(file: IO[bytes], size: int) -> bool:
             return True
         element_id, length = element
         position = file.tell()
-        if element_id not in (_MATROSKA_SEGMENT, _MATROSKA_CLUSTER):  # Step into these two, and over any other.
+        if element_id not in (_MATROSKA_SEGMENT, _MATROSKA_CLUSTER):  # Only these two are entered and not skipped.
             position += length or 0
     return position > size
 
@@ -168,10 +212,10 @@ def _read_ebml_number(file: IO[bytes], max_width: int) -> bytes:
     return number if width <= max_width and len(number) == width else b""
 
 
-def _has_broken_flv_tags(file: IO[bytes], size: int) -> bool:
+def _has_broken_flv_tags(file: IO[bytes], size: int, start: int, stop: int | None) -> bool:
     header_size = int.from_bytes(_read_at(file, 5, 4), "big")
-    position = header_size + _FLV_TAG_TRAILER_SIZE
-    while position < size:
+    position = start or header_size + _FLV_TAG_TRAILER_SIZE
+    while position < min(stop or size, size):
         header = _read_at(file, position, 4)
         if header[0] & 0x1F not in _FLV_TAG_TYPES:  # This also finds a second, appended file, at which FFmpeg stops.
             return True
@@ -180,7 +224,7 @@ def _has_broken_flv_tags(file: IO[bytes], size: int) -> bool:
 
 
 def _lacks_png_frames(file: IO[bytes], size: int) -> bool:
-    """An animated PNG declares its number of frames in the acTL chunk, and starts each frame with an fcTL chunk."""
+    """Return whether an animated PNG has fewer frames (fcTL chunks) than its acTL chunk declares."""
     position = 8
     missing = 0
     while position + 12 <= size:

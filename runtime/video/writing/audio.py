@@ -4,8 +4,7 @@ Bad audio never stops the video. Damaged packets are dropped, and a note tells t
 """
 
 import io
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any, cast
 
@@ -13,50 +12,60 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
+from ...errors import raise_if_out_of_memory
 from ..reading.audio import AudioDecoder
 from ..reading.source import Header
+from .audio_labels import copy_labels
+from .audio_trimming import AudioTrimmer, TimedAudio
 
 SAMPLE_RATE = 48000
 BIT_RATE_PER_CHANNEL = 96000
-MAX_DRIFT = 0.1  # Seconds by which audio may differ from its timestamps before we insert silence or drop audio.
-MAX_SILENCE = 60  # Seconds. In a file, a longer gap is not filled with silence, and stays a gap in the timestamps.
-MAX_LIVE_LAG = 5  # Seconds. Live audio that is further behind the video counts as a dropout.
+MAX_DRIFT = 0.1  # If audio is further than this many seconds from its timestamps, we insert silence or drop audio.
+MAX_SILENCE = 60  # In a file, a gap of more seconds than this is not filled with silence, and stays a gap.
+MAX_LIVE_LAG = 5  # Live audio that is more than this many seconds behind the video counts as a dropout.
 MAX_AMPLITUDE = 100  # Full scale is 1. A damaged packet can decode to huge values or NaN, which the encoder rejects.
 
-# Only these codecs are copied. The containers accept others too, but players then cannot play them.
+# Only these codecs are copied. The containers accept others too, but some browsers, phones or editors stay silent.
 _PCM = ("pcm_u8", *(f"pcm_{kind}{order}" for kind in ("s16", "s24", "s32", "f32") for order in ("le", "be")))
-_COPYABLE_CODECS = {
-    "mp4": ("aac", "mp3", "ac3", "eac3", "alac", "flac", "opus"),
-    "mov": ("aac", "mp3", "ac3", "eac3", "alac", *_PCM),
-    "webm": ("opus", "vorbis"),
-}
+_COPYABLE_CODECS = {"mp4": ("aac",), "mov": ("aac", *_PCM), "webm": ("opus", "vorbis")}
+_RARE_AAC_PROFILES = ("Main", "SSR", "LTP", "LD", "ELD", "xHE-AAC")  # Many players lack these, so they are transcoded.
 
 
 class AudioTrack:
-    """Receives the packets of one input audio stream. `dropped` counts those that were damaged or out of order."""
+    """Receives the packets of one input audio stream.
+
+    Attributes:
+        dropped: The number of packets that were damaged or out of order.
+        lost_labels: Descriptions of the track's language and dispositions that the output's format cannot store.
+    """
 
     dropped = 0
+    lost_labels: Sequence[str] = ()
 
     def write(self, packet: av.Packet) -> None:
         pass
 
     def fill_dropout(self, video_seconds: float) -> None:
-        """Add silence if a live source's audio has fallen far behind its video, which has reached this time."""
+        """Add silence if a live source's audio has fallen far behind its video, which has reached `video_seconds`."""
 
     def finish(self) -> None:
         pass
 
     def notes(self) -> list[str]:
-        """Return the ends of sentences that begin like "Audio track 1 of a.mp4"."""
-        return [f"has damaged or misplaced packets, which are left out ({self.dropped})"] if self.dropped else []
+        """Return the warnings for the user, as words that can follow "Audio track 1 of a.mp4"."""
+        notes = [f"has damaged or misplaced packets, which are left out ({self.dropped})"] if self.dropped else []
+        if self.lost_labels:
+            notes.append(f"loses its {' and '.join(self.lost_labels)}, which this format cannot store")
+        return notes
 
 
 def add_audio_track(container: OutputContainer, source: av.AudioStream, header: Header) -> AudioTrack:
+    """Add a stream to `container` for the input's audio stream `source`, and return the track that fills it."""
     if source.codec_context is None:
         return _UndecodableTrack()
     decoder = AudioDecoder(source)
     formats = {decoder.declared_format} | (header.audio_formats or {}).get(source.index, set())
-    # The output's header declares one codec, channel count and sample rate, so a copy needs these to be known and
+    # The output's header declares one codec, channel count and sample rate, so a copy needs all three to be known and
     # constant. A live source may change them at any time. An excerpt is not copied, since it may start mid-packet.
     is_constant = header.audio_formats is not None and len(formats) == 1 and all(decoder.declared_format)
     track: _CopiedTrack | _TranscodedTrack
@@ -64,13 +73,13 @@ def add_audio_track(container: OutputContainer, source: av.AudioStream, header: 
         track = _CopiedTrack(container, source, header.origin)
     else:
         track = _TranscodedTrack(container, decoder, max(each.channels for each in formats), header)
-    if source.language:
-        track.stream.metadata["language"] = source.language
+    track.lost_labels = copy_labels(source, track.stream, container.format.name)
     return track
 
 
 def _can_copy(source: av.AudioStream, container_format: str) -> bool:
-    if source.codec_context.codec.canonical_name not in _COPYABLE_CODECS[container_format]:
+    context = source.codec_context
+    if context.codec.canonical_name not in _COPYABLE_CODECS[container_format] or context.profile in _RARE_AAC_PROFILES:
         return False
     # A muxer rejects some sample rates and layouts of a codec that it supports, so try the stream in memory first.
     try:
@@ -99,7 +108,7 @@ class _CopiedTrack(AudioTrack):
         if packet.dts is None:
             self.dropped += 1
             return
-        # Compare timestamps in the output's time base, since two different ones may round to the same value there.
+        # Compare timestamps in the output's time base, since two different timestamps may round to one value there.
         time_base = self.stream.time_base
         scale = packet.time_base / time_base
         dts = round(packet.dts * scale - self._origin / time_base)
@@ -134,24 +143,20 @@ class _TranscodedTrack(AudioTrack):
         self._resampler_input: tuple[str, str, int] | None = None
         # The output index of the next sample. In a file, the first packet's timestamp sets it.
         self._position: int | None = 0 if header.live else None
-        # An excerpt (--start, --duration) keeps only the samples in this range.
-        self._is_excerpt = header.excerpt is not None
-        duration = header.excerpt.duration if header.excerpt else None
-        self._first_sample = 0 if header.excerpt else -sys.maxsize
-        self._end_sample = round(duration * SAMPLE_RATE) if duration else sys.maxsize
+        self._trimmer = AudioTrimmer(header.excerpt) if header.excerpt else None
 
     def write(self, packet: av.Packet) -> None:
-        for frame in self._decode(packet):
+        for frame in self._convert(packet):
             self._encode(frame)
 
     def fill_dropout(self, video_seconds: float) -> None:
         # If we waited for the audio to return, the silence would be stored far from the video of the same time.
         missing = round((video_seconds - MAX_LIVE_LAG) * SAMPLE_RATE) - (self._position or 0)
-        for frame in self._silence(missing):
+        for frame in self._make_silence(missing):
             self._encode(frame)
 
     def finish(self) -> None:
-        for frame in (*self._decode(None), *self._flush_resampler()):
+        for frame in (*self._convert(None), *self._flush_resampler()):
             self._encode(frame)
         self._container.mux(self.stream.encode(None))
 
@@ -161,15 +166,19 @@ class _TranscodedTrack(AudioTrack):
             notes.append(f"is mixed down from {self._max_input_channels} channels to {self._channels}")
         return notes
 
-    def _decode(self, packet: av.Packet | None) -> Iterator[av.AudioFrame]:
-        """Yield the packet's audio in the output's format. None flushes the decoder."""
+    def _convert(self, packet: av.Packet | None) -> Iterator[av.AudioFrame]:
+        """Yield the packet's audio in the output's format. None flushes the decoder and the trimmer."""
         try:
-            for frame in self._decoder.decode(packet):
-                seconds = None if frame.pts is None or packet is None else frame.pts * packet.time_base
+            decoded = [
+                TimedAudio(frame, None if frame.pts is None or packet is None else frame.pts * packet.time_base)
+                for frame in self._decoder.decode(packet)
+            ]
+            for frame, seconds in self._trimmer.trim(decoded, is_last=packet is None) if self._trimmer else decoded:
                 yield from self._align_and_resample(frame, seconds)
-        except (av.FFmpegError, ValueError):
-            # After a seek, the decoder may fail on its first packets. That loses nothing if they precede the excerpt.
-            is_expected = self._is_excerpt and packet and (packet.pts or 0) * packet.time_base < self._origin
+        except (av.FFmpegError, ValueError) as error:
+            raise_if_out_of_memory(error)
+            # After a seek, the decoder may fail on its first packets. Those packets precede the excerpt.
+            is_expected = self._trimmer and packet and (packet.pts or 0) * packet.time_base < self._origin
             if packet is not None and not is_expected:
                 self.dropped += 1
 
@@ -193,7 +202,7 @@ class _TranscodedTrack(AudioTrack):
                 self.dropped += 1
             return
         elif gap > tolerance:
-            yield from self._silence(gap)
+            yield from self._make_silence(gap)
         assert self._resampler
         frame.pts = None
         yield from self._resampler.resample(frame)
@@ -203,7 +212,7 @@ class _TranscodedTrack(AudioTrack):
         self._resampler = self._resampler_input = None
         return [frame for frame in resampler.resample(None) if frame] if resampler else []
 
-    def _silence(self, samples: int) -> Iterator[av.AudioFrame]:
+    def _make_silence(self, samples: int) -> Iterator[av.AudioFrame]:
         for start in range(0, samples, SAMPLE_RATE):
             yield self._to_frame(np.zeros((self._channels, min(samples - start, SAMPLE_RATE)), np.float32))
 
@@ -215,15 +224,14 @@ class _TranscodedTrack(AudioTrack):
     def _encode(self, frame: av.AudioFrame) -> None:
         position = self._position or 0
         self._position = position + frame.samples
-        first, end = max(position, self._first_sample), min(self._position, self._end_sample)
-        if first >= end:
+        if not frame.samples:
             return
         channels = [np.frombuffer(cast(bytes, plane), np.float32, frame.samples) for plane in frame.planes]
-        samples = np.stack(channels[: self._channels])[:, first - position : end - position]
+        samples = np.stack(channels[: self._channels])
         if not (np.abs(samples) < MAX_AMPLITUDE).all():
             self.dropped += 1
             samples[:] = 0
         frame = self._to_frame(samples)
-        frame.pts = first
+        frame.pts = position
         frame.time_base = Fraction(1, SAMPLE_RATE)
         self._container.mux(self.stream.encode(frame))
