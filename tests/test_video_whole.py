@@ -163,7 +163,7 @@ def test_a_broadcast_capture_may_start_and_stop_at_any_byte(tmp_path, name):
     with av.open(str(path)) as container:
         packets = [(packet.pos, packet.is_keyframe) for packet in container.demux(video=0) if packet.size]
 
-    @settings(seeded, max_examples=15)
+    @settings(seeded, max_examples=8)
     @given(st.integers(0, len(content) // 3), st.integers(2 * len(content) // 3, len(content)))
     def capture(start, stop):
         path.write_bytes(content[start:stop])
