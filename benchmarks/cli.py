@@ -69,7 +69,7 @@ def eval_main(
     ckpt: Path | None = None,
     pred: Path | None = None,
     refine: bool = False,
-    split: str = "val",
+    split: str | None = None,
     size: int = 288,
     device: str | None = None,
     library: Library | None = None,
@@ -86,7 +86,7 @@ def eval_main(
         ckpt: A checkpoint, `lite` or `starter`, to run in PyTorch.
         pred: A folder of finished maps, as <video>/<frame>.png.
         refine: Score refined maps, which are those that mam-run draws.
-        split: Which list of videos to use, if the data set has DAVIS's layout.
+        split: The split to score. By default val, or all of a data set that has no splits.
         size: The input size for --ckpt.
         device: cpu, cuda or cuda:N. By default a GPU, if the engine can use one.
         library: The library that runs an .onnx file. By default the faster one.
@@ -97,11 +97,13 @@ def eval_main(
         raise UsageError("There is nothing to score. Give --engine, --ckpt or --pred.")
     if refine and not (engine or ckpt):
         raise UsageError("--refine runs the network again, so it cannot improve --pred. Give --engine or --ckpt.")
-    from mamnet.datasets import find_videos
+    from mamnet.datasets import find_videos, require_split
 
     from . import accuracy
 
-    videos = find_videos(data, split)
+    videos = find_videos(data, split or "val")
+    if split:
+        require_split(data, split)
     with _json_output(json) as json_file, ExitStack() as stack:
         engines = [stack.enter_context(Engine(path, device, library=library)) for path in engine]
         networks = list(zip(engine, engines, strict=True))

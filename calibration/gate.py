@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from mamnet.footage import Sample
-from mamnet.labels import read_mask
+from mamnet.labels import read_label
 from mamnet.metrics import s_measure, to_grey
 from runtime import AccuracyError, Engine
 
@@ -150,7 +150,7 @@ class Gate:
     def _mean_s_measure(self, maps: np.ndarray) -> float:
         def score_clip(index: int) -> float:
             frames = zip(maps[index], self._labels[index], strict=True)
-            return float(np.mean([s_measure(saliency, read_mask(label)) for saliency, label in frames if label]))
+            return float(np.mean([s_measure(saliency, *read_label(label)) for saliency, label in frames if label]))
 
         with ThreadPoolExecutor(_SCORING_THREADS) as pool:
             return float(np.mean(list(pool.map(score_clip, range(len(maps))))))
