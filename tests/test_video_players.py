@@ -12,6 +12,7 @@ from runtime.video.job import process
 from runtime.video.reading import decoding
 from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
+from runtime.video.transparency import BACKDROP
 
 from .helpers import ball, invoke, noise
 from .videos import balls, ffmpeg, needs_ffmpeg, read_audio, read_pngs, synthetic, write_video
@@ -189,7 +190,7 @@ def test_a_dv_file_that_ends_within_a_frame_is_refused(tmp_path):
 
 @needs_ffmpeg
 @pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
-def test_what_a_webms_alpha_hides_is_black(tmp_path, codec):
+def test_what_a_webms_alpha_hides_is_grey(tmp_path, codec):
     frame = np.full((64, 64, 4), (30, 200, 30, 255), np.uint8)
     frame[:, 32:, 3] = 0
     master = write_video(tmp_path / "a.mkv", [frame] * 2, "ffv1", "bgra")
@@ -197,7 +198,7 @@ def test_what_a_webms_alpha_hides_is_black(tmp_path, codec):
     shown = np.array([frame.for_network(64) for frame in read(tmp_path / "a.webm")[0]], int)
     assert len(shown) == 2
     assert np.abs(shown[:, :, :30] - (30, 200, 30)).max() < 6
-    assert shown[:, :, 34:].max() < 3
+    assert np.abs(shown[:, :, 34:] - BACKDROP).max() < 3
 
 
 def test_a_background_video_plays_by_the_clock_and_loops(engine, tmp_path):

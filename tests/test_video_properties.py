@@ -20,10 +20,11 @@ from runtime.video.batches.manifest import Manifest
 from runtime.video.batches.planning import Task, name_outputs, short_hash
 from runtime.video.reading.locations import display_name, stem_of
 from runtime.video.reading.source import Source
+from runtime.video.reading.tags import Tags
 from runtime.video.reading.timeline import TimedPacket, Timeline, monotonic_pts
 from runtime.video.reading.validation import declared_size, has_broken_blocks
 from runtime.video.settings import Settings
-from runtime.video.writing.video_sink import ASPECT_PLACEHOLDER, set_webm_pixel_aspect
+from runtime.video.writing.track_header import patch_webm, placeholder_for, webm_fields
 
 from .videos import balls, needs_ffmpeg, seeded, synthetic, write_video
 
@@ -213,9 +214,8 @@ def test_a_mangled_file_gives_only_our_errors(tmp_path, suffix):
 
 
 def test_the_webm_patch_moves_nothing_or_gives_our_error(tmp_path):
-    path = write_video(
-        tmp_path / "a.webm", balls(2), "libvpx-vp9", setup=lambda s: s.metadata.update(title=ASPECT_PLACEHOLDER)
-    )
+    name = placeholder_for(webm_fields(96, 96, Fraction(2), Tags()), is_webm=True)
+    path = write_video(tmp_path / "a.webm", balls(2), "libvpx-vp9", setup=lambda s: s.metadata.update(title=name))
 
     @settings(seeded, max_examples=200)
     @given(mangled(path.read_bytes()), st.integers(1, 8192), st.integers(1, 2**31), st.integers(1, 2**31))
@@ -223,11 +223,11 @@ def test_the_webm_patch_moves_nothing_or_gives_our_error(tmp_path):
     def patch(content, side, wide, high):
         file = io.BytesIO(content)
         try:
-            set_webm_pixel_aspect(file, side, side, Fraction(wide, high))
+            patch_webm(file, webm_fields(side, side, Fraction(wide, high), Tags()))
         except MamError:
             assert file.getvalue() == content
         else:
             assert len(file.getvalue()) == len(content)
-            assert file.getvalue().count(ASPECT_PLACEHOLDER.encode()) == 0
+            assert wide == high or b"\x53\x6e\x89" + name.encode() not in file.getvalue()
 
     patch()

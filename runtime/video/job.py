@@ -163,7 +163,7 @@ def _file_sink(path: Path, target: Target, settings: Settings, header: Header, g
         if settings.format == "jsonl":
             sink: Sink = BoxSink(path, header.live, header.origin)
         elif settings.format == "png":
-            sink = PngSink(path, settings, target.is_folder, header.live)
+            sink = PngSink(path, settings, header, target.is_folder)
         else:
             sink = VideoSink(path, settings, header, gpu)
         with closing(sink):

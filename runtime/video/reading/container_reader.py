@@ -20,8 +20,10 @@ from .containers import LengthCheck, all_packets, ffmpeg_errors, is_broadcast, o
 from .decoding import DecodedFrame, VideoDecoder
 from .display import DisplayFilter
 from .excerpt import Excerpt, packet_time, skip_to_key_frame
+from .images import read_dpi
 from .locations import display_name, has_image_suffix, is_file
 from .nvdec import Nvdec
+from .tags import Tags, read_tags
 from .timeline import TimedPacket, Timeline, monotonic_pts, start_time
 from .validation import check_size, has_broken_blocks
 
@@ -89,6 +91,12 @@ class ContainerReader:
         if not with_audio or self._container.format.name not in VARIABLE_AUDIO_CONTAINERS:
             return {}
         return scan_audio_formats(self._location) if self._is_file else None
+
+    def tags(self, first: Frame) -> Tags:
+        """Return the video's tags, given the first frame that is kept."""
+        assert self._decoder
+        skipped = (first.pts - (self._stream.start_time or 0)) * self._time_base * self.rate
+        return read_tags(self._stream, self._decoder.side_data.of_first_frame, self.rate, round(skipped))
 
     def damaged_frames(self) -> int:
         return self._decoder.damaged_frames if self._decoder else 0
@@ -228,7 +236,7 @@ class ContainerReader:
         raise InputError(f"{self._name} has no frame that can be decoded. Copy or download it again.")
 
     def _filter(self, decoded: Iterator[DecodedFrame | Audio]) -> Iterator[Frame | Audio]:
-        display = DisplayFilter(self._stream.codec_context.name)
+        display = DisplayFilter()
         stored_aspect = Fraction(self._stream.sample_aspect_ratio or 1)
         timings: deque[tuple[int, int]] = deque()  # The timestamp and duration of each frame inside the filter.
 
@@ -237,14 +245,16 @@ class ContainerReader:
                 for av_frame in filtered:
                     pts, duration = timings.popleft()
                     pixel_aspect = 1 / stored_aspect if display.transposed else stored_aspect
-                    yield Frame(av_frame, pts, duration, self._time_base, pixel_aspect)
+                    yield Frame(av_frame, pts, duration, self._time_base, pixel_aspect, dpi=dpi)
 
-        timing = None
+        timing = dpi = None
         for item in decoded:
             if isinstance(item, Audio):
                 yield item
                 continue
             check_size(self._name, item.av_frame.width, item.av_frame.height)
+            if timing is None and self._decoder:  # The packet of an image from a pipe or a URL is its whole file.
+                dpi = read_dpi(self._decoder.first_packet)
             timing = monotonic_pts(item.pts, timing, self._frame_duration), item.duration or self._frame_duration
             timings.append(timing)
             yield from with_timing(display.push(item.av_frame))
