@@ -19,6 +19,7 @@ import numpy as np
 from runtime import BackendError, Engine, MamError
 from runtime.backends import Library, gpu_index
 from runtime.backends.cpu import usable_cores
+from runtime.backends.opening import open_unverified
 from runtime.backends.openvino import library as openvino
 from runtime.clips import CLIP_FRAMES
 from runtime.cuda.driver import Device
@@ -90,13 +91,14 @@ def cause_of(error: Exception) -> str:
 
 @contextmanager
 def _open_engine(contender: Contender, clips: np.ndarray) -> Iterator[Runner]:
-    source: Any = contender.path
     if contender.kind == "compiled-engine":
         from runtime.backends.pytorch import open_pt2
 
-        source = open_pt2(contender.path, contender.device, inductor=True)
-    with Engine(source, contender.device, library=contender.library) as engine:
-        backend, spec = engine.backend, engine.spec
+        backend = open_pt2(contender.path, contender.device, inductor=True)
+    else:  # The self-test is skipped, so that a wrong engine still gets its row, with its error and a cross-check.
+        backend = open_unverified(contender.path, contender.device, library=contender.library)
+    with Engine(backend) as engine:
+        spec = engine.spec
         timed: Callable[[], object] = partial(engine, clips)
         batch_sizes = [min(spec.max_batch, len(clips) - start) for start in range(0, len(clips), spec.max_batch)]
         # An engine that takes one frame at a time is timed on an endless video, as a camera would drive it.

@@ -20,6 +20,7 @@ from mamnet import checkpoint, pretrained
 from mamnet.base import Network
 from runtime import Engine, InputError
 from runtime.backends import Library
+from runtime.backends.opening import open_unverified
 from runtime.clips import CLIP_FRAMES
 from runtime.spec import Spec
 
@@ -80,7 +81,7 @@ def benchmark(
     """
     specs, ours = [], []
     for path in engines:
-        with Engine(path, device, library=library) as engine:
+        with Engine(open_unverified(Path(path), device, library=library)) as engine:
             spec, device = engine.spec, engine.device
         specs.append(spec)
         ours.append(

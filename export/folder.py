@@ -28,7 +28,7 @@ def publishing(folder: Path, planned: Collection[str], overwrite: bool = False) 
     """
     with claim(folder / "model.json"), scratch_in(folder) as scratch:
         refuse_foreign([folder / name for name in planned], "--out")
-        for name in (PLAN, "model.onnx", "model.pt2"):
+        for name in (PLAN, "model.onnx", "model.pt2"):  # A new model.onnx replaces an INT8 model.trt.onnx too.
             if name not in planned and is_ours(folder / name) and not overwrite:
                 raise InputError(
                     f"This export would remove {folder / name} and write none in its place. "

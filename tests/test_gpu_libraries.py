@@ -20,6 +20,7 @@ from runtime import BackendError, Engine
 from runtime.backends.onnxruntime.program import BATCH_AXIS
 from runtime.backends.onnxruntime.sessions import CUDA, new_session, session_options
 from runtime.backends.pytorch.gpu_support import explained, full_precision_settings, require_torch_cuda
+from runtime.errors import UnavailableError
 from runtime.spec import Spec
 
 from .fake_gpu import fake_driver, on_cpu, queue_network
@@ -170,9 +171,20 @@ def test_a_torch_that_cannot_use_the_gpu_is_explained(fake, monkeypatch, built_f
         require_torch_cuda()
 
 
-def test_torch_names_a_broken_cudnn():
-    with pytest.raises(BackendError, match="cuDNN is missing, broken"), explained():
-        raise RuntimeError("cuDNN version incompatibility: PyTorch was compiled against (9, 24, 0)")
+@pytest.mark.parametrize(
+    ("message", "kind", "advice"),
+    [
+        ("cuDNN error: CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED", UnavailableError, "cuDNN is missing, broken"),
+        ("cuDNN version incompatibility: PyTorch was compiled against (9, 8)", UnavailableError, "cuDNN is missing"),
+        ("CUDA error: no kernel image is available for execution", UnavailableError, "supports this GPU"),
+        ("CUDA error: out of memory", UnavailableError, "Free some GPU memory"),
+        ("CUDA error: an illegal memory access was encountered", BackendError, "nvidia-smi"),
+    ],
+)
+def test_torch_tells_a_problem_of_the_machine_from_a_crash(message, kind, advice):
+    with pytest.raises(BackendError, match=advice) as raised, explained():
+        raise RuntimeError(message)
+    assert type(raised.value) is kind
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def _fix_for_wrong_maps(path: Path, spec: Spec) -> str:
 
 
 def open_unverified(path: Path, device: str | None, threads: int | None = None, library: str | None = None) -> Backend:
-    """Open an engine file without the self-test, for the export's own checks."""
+    """Open an engine file without the self-test, for callers that compare its maps with PyTorch's themselves."""
     check_device(device)
     suffix = path.suffix.lower()
     if threads is not None and threads < 1:

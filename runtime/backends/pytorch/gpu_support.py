@@ -1,5 +1,6 @@
 """PyTorch on a GPU: whether it can be used, its precision settings, and running a module in a `CudaRunner`."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -13,12 +14,19 @@ from ...cuda.array import DeviceArray
 from ...cuda.driver import Device
 from ...cuda.graphs import CAPTURE_LOCK, Launch, record_or_enqueue
 from ...cuda.resources import CudaResources
-from ...errors import BackendError, UnavailableError, first_line
+from ...errors import BackendError, UnavailableError, first_line, is_out_of_memory
 from ...spec import Spec, TensorSpec
 
 LIBRARY = f"PyTorch {torch.__version__}"
 # cuDNN and torch.compile choose their GPU kernels in these first runs, which they cannot do during a graph capture.
 _WARM_UP_RUNS = 3
+# Patterns in PyTorch's messages that show a problem of the machine and not of the engine, each with the fix.
+_MACHINE_PROBLEMS = {
+    r"no kernel image": "Install a PyTorch that supports this GPU, or use device cpu.",
+    r"libcudnn|cudnn.*(version|load|not.initialized)": (
+        "cuDNN is missing, broken or of another version. Reinstall torch, and check LD_LIBRARY_PATH."
+    ),
+}
 
 
 def require_torch_cuda(index: int = 0) -> None:
@@ -41,13 +49,12 @@ def explained() -> Iterator[None]:
     except RuntimeError as error:
         reason = first_line(error)
         failure = f"{LIBRARY} failed on the GPU ({reason})."
-        if isinstance(error, torch.cuda.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise UnavailableError(f"{failure} Free some GPU memory, or export with a smaller --max-batch.") from error
-        if "cudnn" in reason.lower():
-            advice = "cuDNN is missing, broken or of another version. Reinstall torch, and check LD_LIBRARY_PATH."
-        else:
-            advice = "Check that this PyTorch supports the GPU, or use device cpu."
-        raise BackendError(f"{failure} {advice}") from error
+        for pattern, advice in _MACHINE_PROBLEMS.items():
+            if re.search(pattern, reason, re.IGNORECASE):
+                raise UnavailableError(f"{failure} {advice}") from error
+        raise BackendError(f"{failure} Check the GPU with nvidia-smi, or use device cpu.") from error
 
 
 @contextmanager
