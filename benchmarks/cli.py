@@ -1,7 +1,7 @@
 """`mam-bench` and `mam-eval`."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,10 +10,7 @@ from runtime import Engine
 from runtime.backends import Library
 from runtime.command import SEVERAL_VALUES, Command, Count, progress_bar, say
 from runtime.errors import AccuracyError, UsageError
-from runtime.files import atomic, write_json
-
-from .accuracy import difference, print_scores
-from .tables import print_speed
+from runtime.result_file import ResultFile
 
 
 @Command
@@ -34,7 +31,7 @@ def bench_main(
 
     Args:
         engine: Engine files, all made from one checkpoint.
-        ckpt: That checkpoint. By default the one that model.json names.
+        ckpt: The engines' checkpoint. By default the one that model.json names.
         batch: More batch sizes at which to measure FPS.
         runs: The number of timed runs. By default 10 on a CPU, and 200 on a GPU.
         device: cpu, cuda or cuda:N. By default a GPU, if the engine can use one.
@@ -42,18 +39,21 @@ def bench_main(
         compile: On a GPU, also measure torch.compile, which takes minutes to tune.
         memory: Measure the loading time and the peak memory, in a new process for each row.
         backbone_file: A local copy of the shipped weights' encoder, in place of the download.
-        json: Also write the results to this file.
+        json: Also write the results to this file. It may replace only earlier results.
     """
     from .speed import benchmark
+    from .tables import print_speed
 
-    with _json_output(json) as json_file:
-        result = benchmark(
-            engine, ckpt, batches=batch, runs=runs, device=device, compiled=compile, memory=memory, say=say,
-            backbone_file=backbone_file, library=library, bars=True,
-        )  # fmt: skip
+    json_file = _check_json_file(json, "mam_vsod_benchmark")
+    result = benchmark(
+        engine, ckpt, batches=batch, runs=runs, device=device, compiled=compile, memory=memory, say=say,
+        backbone_file=backbone_file, library=library, bars=True,
+    )  # fmt: skip
+    try:
         print_speed(result)
+    finally:  # The results are saved even if the reader of standard output has exited.
         if json_file:
-            write_json(json_file, result)
+            json_file.write(result)
     advice = "Export or build it again."
     if failed := [row for row in result["rows"] if row["parity"] is False]:
         raise AccuracyError(
@@ -85,13 +85,13 @@ def eval_main(
         engine: Engine files to score and compare.
         ckpt: A checkpoint, `lite` or `starter`, to run in PyTorch.
         pred: A folder of finished maps, as <video>/<frame>.png.
-        refine: Score refined maps, which are those that mam-run draws.
+        refine: Score refined maps, as mam-run draws them.
         split: Which list of videos to use, if the data set has DAVIS's layout.
         size: The input size for --ckpt.
         device: cpu, cuda or cuda:N. By default a GPU, if the engine can use one.
         library: The library that runs an .onnx file. By default the faster one.
         backbone_file: A local copy of the shipped weights' encoder, in place of the download.
-        json: Also write the scores to this file.
+        json: Also write the scores to this file. It may replace only earlier scores.
     """
     if not (engine or ckpt or pred):
         raise UsageError("There is nothing to score. Give --engine, --ckpt or --pred.")
@@ -102,7 +102,8 @@ def eval_main(
     from . import accuracy
 
     videos = find_videos(data, split)
-    with _json_output(json) as json_file, ExitStack() as stack:
+    json_file = _check_json_file(json, "mam_vsod_scores")
+    with ExitStack() as stack:
         engines = [stack.enter_context(Engine(path, device, library=library)) for path in engine]
         networks = list(zip(engine, engines, strict=True))
         if ckpt:
@@ -124,15 +125,19 @@ def eval_main(
                 result["library"] = opened.backend.library
             for index, opened in motion_engines.items():
                 results[index]["motion"] = accuracy.evaluate_motion(motion_videos, opened, advance)
-        for other in results[1:]:
-            other["difference"] = difference(other, results[0])
-        print_scores(results)
+    for other in results[1:]:
+        other["difference"] = accuracy.difference(other, results[0])
+    try:
+        accuracy.print_scores(results)
+    finally:  # The scores are saved even if the reader of standard output has exited.
         if json_file:
-            write_json(json_file, {"mam_vsod_scores": accuracy.FORMAT, **results[0], "others": results[1:]})
+            json_file.write({"mam_vsod_scores": accuracy.FORMAT, **results[0], "others": results[1:]})
 
 
-def _json_output(path: Path | None) -> AbstractContextManager[Path | None]:
-    """A temporary file that becomes `path` at the end. Enter it before the work, so that a bad path fails at once."""
-    if path and path.exists() and path.suffix.lower() != ".json":
-        raise UsageError(f"--json would replace {path}. Give a name that ends in .json.")
-    return atomic(path) if path else nullcontext()
+def _check_json_file(path: Path | None, format_key: str) -> ResultFile | None:
+    """Return the file that `--json` names, if any, after checking that it may be written."""
+    if path is None:
+        return None
+    file = ResultFile(path, format_key)
+    file.check()
+    return file

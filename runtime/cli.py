@@ -1,8 +1,9 @@
-"""`mam-run`."""
+"""`mam-run`: checking its arguments, and starting either one job or a batch."""
 
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from .backends import Library
-from .command import FIELDS_AS_OPTIONS, POSITIONAL, Command, Count, ExitCode, progress_bar, say
+from .command import FIELDS_AS_OPTIONS, POSITIONAL, Command, Count, ExitCode, LogPrinter, progress_bar
 from .errors import UsageError
 from .files import STANDARD_STREAM
+from .streams import discard
 from .video.settings import Mode, Settings, mode_for
 
 
@@ -49,9 +51,9 @@ def _run(
     """Turn videos into masks, overlays, cut-outs, crops or boxes. Ctrl-C ends a live source and keeps the recording.
 
     Args:
-        inputs: Videos, images, folders of frames or videos, camera:0, stream URLs, or - for standard input.
+        inputs: Videos, images, folders of either, camera:0, stream URLs, or - for standard input.
         engine: A .plan, .onnx or .pt2 file from mam-export.
-        output: A file, or DIR/ to name each output after its input, or - to print boxes.
+        output: A file, or DIR/ with the slash to name each output after its input, or - to print boxes.
         given: What to make of each input.
         overwrite: Replace an existing file, or stale outputs in DIR/.
         device: cpu, cuda or cuda:N. By default a GPU, if the engine can use one.
@@ -64,12 +66,14 @@ def _run(
     """
     from .engine import Engine
     from .video.batch import process_all
-    from .video.job import format_in, log, settings_for
-    from .video.reading.locations import location_of
+    from .video.job import claim_output, format_in, log, run, settings_for
+    from .video.reading.locations import display_name, location_of
     from .video.summary import Summary
+    from .video.threads import StopRequest
 
     prints_boxes = output == STANDARD_STREAM
-    is_batch = output.endswith(("/", os.sep)) or (Path(output).is_dir() and not prints_boxes)
+    # Only the spelling decides. If an existing folder did, a rerun would write elsewhere than the run that created it.
+    is_batch = bool(output) and os.path.basename(output) in ("", os.curdir, os.pardir)  # noqa: PTH119
     output_format = given.format or (None if is_batch else format_in(output))
     with_mode = replace(given, mode=given.mode or mode_for(output_format))
     settings = Settings(**asdict(with_mode))
@@ -79,46 +83,60 @@ def _run(
         raise UsageError("Boxes and the summary cannot share standard output. Give --json FILE.json.")
     if workers_per_gpu and not ray:
         raise UsageError("--workers-per-gpu needs Ray. Add --ray local, or leave it out.")
-    if not is_batch:
-        _require_one_input(inputs, output, ray)
-        settings = settings_for(output, settings)
-
-    summary = Summary(quiet)
+    summary = Summary(quiet, json)
     hide_bar = quiet or bool(ray) or (prints_boxes and sys.stdout.isatty())
-    with summary.saved_to(json), _print_warnings(log), _show_progress(hide_bar) as progress:
-        if is_batch:
-            for outcome in process_all(
-                inputs, output, engine, settings, overwrite=overwrite, device=device, threads=threads, ray=ray,
-                progress=progress, library=library, workers_per_gpu=workers_per_gpu,
-            ):  # fmt: skip
-                summary.add(outcome)
-        else:
-            with Engine(engine, device, threads, library=library) as opened:
-                summary.run_single(location_of(inputs[0]), output, opened, settings, overwrite, progress)
+
     if is_batch:
-        summary.say_totals()
-    if summary.problems:
-        sys.exit(ExitCode.BATCH_INCOMPLETE)
+        with summary.saving_json(), _print_warnings(log):
+            try:
+                with _show_progress(hide_bar) as progress:
+                    for outcome in process_all(
+                        inputs, output, engine, settings, overwrite=overwrite, device=device, threads=threads, ray=ray,
+                        progress=progress, library=library, workers_per_gpu=workers_per_gpu,
+                        on_plan=summary.begin_batch,
+                    ):  # fmt: skip
+                        summary.add(outcome)
+            finally:
+                summary.say_totals()
+        if summary.problems:
+            sys.exit(ExitCode.BATCH_INCOMPLETE)
+        return
+
+    source = location_of(inputs[0])
+    name = display_name(source)
+    passed_over = _check_single_input(source, inputs[1:], output, ray)
+    settings = settings_for(output, settings)
+    with summary.saving_json(), summary.single_input(name, output, passed_over), _print_warnings(log):
+        with (
+            _show_progress(hide_bar) as progress,
+            Engine(engine, device, threads, library=library) as opened,
+            claim_output(source, output, opened, settings, overwrite) as target,
+        ):
+            start, stop = time.perf_counter(), StopRequest()
+            try:
+                result = run(source, target, opened, settings, progress=progress, stop=stop)
+            finally:
+                if prints_boxes and stop.is_set():
+                    discard(sys.stdout)  # Ctrl-C may have left a line in the buffer, for which the exit would wait.
+            seconds, used_device = time.perf_counter() - start, opened.device
+        summary.add_single(name, output, result, seconds, used_device)
 
 
-def _require_one_input(inputs: Sequence[str], output: str, ray: str | None) -> None:
-    from .video.reading.discovery import survey
+def _check_single_input(source: str, other_inputs: Sequence[str], output: str, ray: str | None) -> list[Path]:
+    """Raise if the inputs need a batch. Return the unsupported media files, if `source` is a folder that has some."""
+    from .video.reading.discovery import search_tree
     from .video.reading.locations import is_folder
 
-    source = inputs[0]
-    if len(inputs) > 1 or ray or (is_folder(source) and list(survey(Path(source)).entries) != [Path(source)]):
+    found = search_tree(Path(source), skip=Path(output)) if is_folder(source) else None
+    if other_inputs or ray or (found and list(found.inputs) != [Path(source)]):
         folder = "DIR" if output == STANDARD_STREAM else output
         raise UsageError(f"Several inputs, or --ray, need a folder as output. Give -o {folder}/ with the slash.")
-
-
-class _WarningPrinter(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}")
+    return found.unsupported if found else []
 
 
 @contextmanager
 def _print_warnings(log: logging.Logger) -> Iterator[None]:
-    handler = _WarningPrinter()
+    handler = LogPrinter("warning: ")
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
+import logging
 import re
-import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +17,16 @@ from typing import TYPE_CHECKING, Annotated, get_args
 from cyclopts import App, Argument, ArgumentCollection, CycloptsError, Parameter, validators
 
 from .errors import BackendError, ClosedPipeError, InputError, MamError, UsageError, is_out_of_memory, message_for
+from .signals import handle_stop_signals
+from .streams import flush_or_discard, open_closed_streams, print_now, printable, say
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+
+__all__ = [
+    "FIELDS_AS_OPTIONS", "POSITIONAL", "SEVERAL_VALUES", "Command", "Count", "ExitCode", "LogPrinter", "print_table",
+    "progress_bar", "say",
+]  # fmt: skip
 
 # Annotate a dataclass with this to make each of its fields an option.
 FIELDS_AS_OPTIONS = Parameter(name="*")
@@ -49,13 +55,13 @@ _HELP_WIDTH, _HELP_INDENT = 110, 30
 class ExitCode(IntEnum):
     """The exit codes of a command that did not succeed."""
 
-    FAILED = 1  # For any reason except those below, such as a full disk or a failed accuracy check.
+    FAILED = 1  # This is any failure without a code below, such as a full disk or a failed accuracy check.
     BAD_USAGE = 2
     BAD_INPUT = 3
     BATCH_INCOMPLETE = 4
     BACKEND_UNUSABLE = 5
-    INTERRUPTED = 128 + 2  # What a shell reports for a program that SIGINT ended.
-    PIPE_CLOSED = 128 + 13  # The same for SIGPIPE.
+    INTERRUPTED = 128 + 2  # A shell reports this code for a program that SIGINT ended.
+    PIPE_CLOSED = 128 + 13  # A shell reports this code for a program that SIGPIPE ended.
 
 
 class Command:
@@ -71,22 +77,25 @@ class Command:
 
     def __call__(self, arguments: Sequence[str] | None = None) -> None:
         """Run the command with `arguments`, by default those of this process."""
+        open_closed_streams()
         try:
-            with _stop_signals_as_ctrl_c():
+            with handle_stop_signals(ExitCode.INTERRUPTED), _print_unhandled_logs():
                 run = self.parse(sys.argv[1:] if arguments is None else arguments)
                 run()
         except KeyboardInterrupt:
             say("Interrupted.")
             sys.exit(ExitCode.INTERRUPTED)
         except ClosedPipeError:
-            _discard_unwritable_output()
+            flush_or_discard(sys.stdout)
             sys.exit(ExitCode.PIPE_CLOSED)
         except Exception as error:
             if not isinstance(error, MamError | ImportError | OSError) and not is_out_of_memory(error):
                 raise  # This is a bug, so the traceback is wanted.
             say(f"error: {message_for(error)}")
-            _discard_unwritable_output()
+            flush_or_discard(sys.stdout)
             sys.exit(_exit_code_for(error))
+        finally:
+            flush_or_discard(sys.stderr)
 
     def parse(self, arguments: Sequence[str]) -> Callable[[], None]:
         """Return the call that `arguments` ask for, without making it. Bad arguments raise `UsageError`."""
@@ -114,7 +123,7 @@ class Command:
 
 
 def _check_raw_values(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    """cyclopts calls this after it has assigned the values to their options, and before it converts them."""
+    """Restore each lone "-", and refuse values that cyclopts would misread. It calls this before converting them."""
     for argument in arguments:
         argument.tokens[:] = [
             token.evolve(value="-") if token.value == _ESCAPED_DASH else token for token in argument.tokens
@@ -133,21 +142,21 @@ def _takes_integers(argument: Argument) -> bool:
 
 
 def _print_help(app: App) -> None:
-    """cyclopts' own help page would load Rich, and would show users Python types such as STR|PATHLIKE[STR]."""
+    """Print the help. The page that cyclopts makes would load Rich, and show Python types such as STR|PATHLIKE."""
     arguments = [argument for argument in app.assemble_argument_collection(parse_docstring=True) if argument.show]
-    required = [_label(argument) for argument in arguments if argument.required]
+    required = [_format_label(argument) for argument in arguments if argument.required]
     print("Usage:", Path(sys.argv[0]).name, *required, "[OPTIONS]")
     summary = app.help.partition("Args:")[0].strip()
     print(f"\n{textwrap.fill(' '.join(summary.split()), _HELP_WIDTH)}\n")
-    rows = {_label(argument): _description(argument) for argument in arguments}
+    rows = {_format_label(argument): _describe(argument) for argument in arguments}
     rows |= {"--version": "Show the toolkit's version.", "--help, -h": "Show this help."}
     for label, description in rows.items():
         start = f"  {label}  ".ljust(_HELP_INDENT)
         print(textwrap.fill(description, _HELP_WIDTH, initial_indent=start, subsequent_indent=" " * _HELP_INDENT))
 
 
-def _label(argument: Argument) -> str:
-    """How the help shows an argument, such as `INPUTS...`, `--raw`, `--size N` or `--backbone-file FILE`."""
+def _format_label(argument: Argument) -> str:
+    """Return an argument's name in the help, such as `INPUTS...`, `--raw`, `--size N` or `--backbone-file FILE`."""
     if argument.is_flag():
         is_on_by_default = argument.field_info.default is True
         return ", ".join(name for name in argument.names if is_on_by_default or name not in argument.negatives)
@@ -157,7 +166,7 @@ def _label(argument: Argument) -> str:
     return value if argument.field_info.is_positional_only else f"{', '.join(argument.names)} {value}"
 
 
-def _description(argument: Argument) -> str:
+def _describe(argument: Argument) -> str:
     words = (argument.parameter.help or "").split()
     if choices := argument.get_choices():
         words.append(f"[choices: {', '.join(choices)}]")
@@ -173,19 +182,25 @@ def _print_version() -> None:
     print(f"mam-vsod {version('mam-vsod')}")
 
 
+class LogPrinter(logging.Handler):
+    """Prints each logged warning or error as one line of plain text, after `prefix`."""
+
+    def __init__(self, prefix: str = "") -> None:
+        super().__init__(logging.WARNING)
+        self._prefix = prefix
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self._prefix + record.getMessage())
+
+
 @contextmanager
-def _stop_signals_as_ctrl_c() -> Iterator[None]:
-    """Make a service manager's SIGTERM and a closed terminal's SIGHUP clean up as Ctrl-C does."""
-    numbers = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
-    previous_handlers = {}
-    for number in numbers:
-        if signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, SIGHUP must stay ignored.
-            previous_handlers[number] = signal.signal(number, signal.default_int_handler)
+def _print_unhandled_logs() -> Iterator[None]:
+    """Replace Python's handler for loggers that have none, because it prints control characters unchanged."""
+    previous, logging.lastResort = logging.lastResort, LogPrinter()
     try:
         yield
     finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)
+        logging.lastResort = previous
 
 
 def _exit_code_for(error: Exception) -> ExitCode:
@@ -200,35 +215,25 @@ def _exit_code_for(error: Exception) -> ExitCode:
     return ExitCode.FAILED
 
 
-def _discard_unwritable_output() -> None:
-    """Python flushes standard output again when it exits. A failure then would print an error and change the code."""
-    try:
-        print(end="", flush=True)
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def say(message: str) -> None:
-    """Print a line for the user on standard error, as plain text."""
-    print(message, file=sys.stderr, flush=True)
-
-
 def progress_bar(quiet: bool = False) -> Progress:
-    """A progress bar on a terminal. In a log it writes an occasional plain line, and none in the first ten seconds."""
+    """Return a progress bar. If standard error is not a terminal, it writes an occasional plain line instead."""
     from .progress import Bar
 
     return Bar(quiet)
 
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    """Print a table on standard output, with its cells as plain text."""
+    """Print a table on standard output, with its cells as plain text. Only `header` may contain line breaks."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left")
+    table = Table(title=printable(title), box=box.SIMPLE_HEAD, title_justify="left")
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+        table.add_row(*map(printable, row))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    with console.capture() as captured:
+        console.print(table)
+    print_now(captured.get().removesuffix("\n"))

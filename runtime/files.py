@@ -1,6 +1,6 @@
 """Safe file writing: a failure never leaves a partial file under the final name, and two runs never write one file.
 
-Both rely on file locks, which the operating system releases when a process dies.
+Both guarantees rely on file locks, which the operating system releases when a process dies.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import ClosedPipeError, InputError
+from .errors import InputError
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -30,11 +30,12 @@ STANDARD_STREAM = "-"  # As a file name, this means standard input or standard o
 _SCRATCH_PREFIX = ".mam-draft-"
 _OWNER_FILE = ".mam-owner"  # Each temporary folder has this lock file. It contains the host name of the owning run.
 _CLAIM_FILE = re.compile(r"\.mam-[0-9a-f]{16}\.lock")
-_CLAIM_TIMEOUT = 0.1  # Seconds. It is not zero because `remove_leftovers` also takes the lock for an instant.
+# `claim` waits this many seconds for a lock. It must wait, because `remove_leftovers` also takes it for an instant.
+_CLAIM_TIMEOUT = 0.1
 _SECONDS_PER_DAY = 24 * 3600
 
 _ENTRIES_LISTED_PER_CLEANUP = 100
-_cleanups_to_skip: dict[Path, int] = {}
+_cleanups_to_skip: dict[Path, int] = {}  # See `remove_leftovers`.
 
 
 class BusyError(InputError):
@@ -85,7 +86,7 @@ def claim(path: Path) -> Iterator[None]:
     except Timeout:
         raise BusyError(f"Another run is writing {path}. Let it finish, or choose another output.") from None
     except OSError:
-        pass  # The file system has no locks. Runs may then repeat work, but each has its own temporary folder.
+        pass  # The file system has no locks. Two runs may then repeat work, but in separate temporary folders.
     try:
         yield
     finally:
@@ -174,14 +175,6 @@ def flush(path: Path) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def print_now(line: str) -> None:
-    """Print a line and flush it, so that the next program in a pipeline receives it at once."""
-    try:
-        print(line, flush=True)
-    except BrokenPipeError:
-        raise ClosedPipeError("Standard output was closed before all was written.") from None
 
 
 def cache_folder() -> Path:

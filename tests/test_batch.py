@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -16,11 +17,13 @@ from runtime import BackendError, Engine, InputError
 from runtime.cli import main
 from runtime.errors import UsageError
 from runtime.files import claim
+from runtime.signals import handle_stop_signals
 from runtime.video.batch import process_all
 from runtime.video.batches.cluster import place_workers, private_ray, run_on_ray
 from runtime.video.batches.planning import Task
 from runtime.video.batches.worker import Outcome, Worker
 from runtime.video.job import process
+from runtime.video.reading import find_inputs
 from runtime.video.settings import Settings
 
 from .helpers import BIN, ball, invoke, snapshot, write_image, write_toy_engine
@@ -52,18 +55,42 @@ def archive(tmp_path):
 
 def test_a_tree_keeps_its_shape_and_a_second_run_does_nothing(toy, archive):
     arguments = [archive, "--engine", toy, "-o", f"{archive}/out/"]
-    assert "5 done" in invoke(main, *arguments).stderr
+    assert "6 done" in invoke(main, *arguments).stderr
     assert set(outputs(archive / "out")) == {
         "a.mp4",
         "2026/b.mp4",
         "2026/b.png",
         "2026/[red] trip/c.v2.mp4",
-        "scans.mp4",
+        "scans/0.png",
+        "scans/1.png",
     }
     before = times(archive / "out")
     result = invoke(main, *arguments)
-    assert (result.exit_code, result.stderr) == (0, "0 done, 5 skipped, 0 stale, 0 failed\n")
+    assert (result.exit_code, result.stderr) == (0, "0 done, 6 skipped, 0 stale, 0 failed\n")
     assert times(archive / "out") == before
+
+
+@pytest.mark.parametrize("kind", ["mp4", "png"])
+def test_outputs_are_inputs_only_if_their_folder_is_named(toy, tmp_path, caplog, kind):
+    video, photo = tmp_path / "trip" / "a.mov", tmp_path / "roll" / "b.png"
+    write_image(photo, ball()[0])
+    video.parent.mkdir()
+    write_video(video, balls(1))
+
+    def sources(root, folder, **settings):
+        outcomes = process_all([root], tmp_path / folder, toy, Settings(raw=True, **settings))
+        return {Path(outcome.task.source) for outcome in outcomes if outcome.status != "failed"}
+
+    sources(tmp_path, "masks", format=kind)
+    (outcome,) = process_all([video], video.parent, toy, RAW)  # This output lies beside its input.
+    assert outcome.status == "done"
+    assert sources(tmp_path, "overlays") == {video, photo}
+    assert "Left out what mam-run wrote earlier" in caplog.text
+    assert find_inputs(tmp_path) == [photo.parent, video]
+    assert len(sources(tmp_path / "masks", "chained")) == 2
+    shutil.rmtree(video.parent)
+    shutil.rmtree(photo.parent)
+    assert sources(tmp_path, "overlays") == set()
 
 
 def test_inputs_that_would_share_a_name_are_kept_apart(toy, tmp_path):
@@ -81,7 +108,7 @@ def test_one_bad_file_does_not_stop_the_rest(toy, archive, tmp_path):
     (archive / "0 [bold]broken.mp4").write_bytes(b"junk")
     result = invoke(main, archive, tmp_path / "absent.mp4", "--engine", toy, "-o", f"{tmp_path}/out/")
     assert result.exit_code == 4
-    for part in ("0 [bold]broken.mp4", "absent.mp4", "5 done, 0 skipped, 0 stale, 2 failed"):
+    for part in ("0 [bold]broken.mp4", "absent.mp4", "6 done, 0 skipped, 0 stale, 2 failed"):
         assert part in result.stderr
 
 
@@ -111,7 +138,7 @@ def test_no_odd_entry_stops_the_rest(toy, tmp_path, monkeypatch):
     outcomes = list(process_all([root, tmp_path / ("y" * 300), root / "loop"], out, toy, overwrite=True))
     failed = {Path(outcome.task.source).name: outcome.message for outcome in outcomes if outcome.status != "done"}
     assert {Path(outcome.task.source).name for outcome in outcomes if outcome.status == "done"} == set(good[:3])
-    assert set(failed) == {"locked", "loop", "a.mp4", "pipe.mp4", "piped", "y" * 300, "looped.ts", "later.ts", "a.ts"}
+    assert set(failed) == {"locked", "loop", "a.mp4", "pipe.mp4", "1.png", "y" * 300, "looped.ts", "later.ts", "a.ts"}
     assert "later release" in failed["later.ts"]
     assert not [message for message in failed.values() if "Error" in message]
     assert (out / "a.mp4").is_file()
@@ -169,7 +196,7 @@ def test_an_output_that_another_run_has_locked_is_tried_again_at_the_end(toy, tm
 def test_frames_that_went_missing_from_the_temporary_folder_are_not_published(toy, tmp_path):
     def remove_one(done, _):
         if done == 3:
-            next(tmp_path.glob("out/.mam-*/draft/*.png")).unlink()
+            next(tmp_path.glob("out/.mam-*/unfinished/*.png")).unlink()
 
     video = write_video(tmp_path / "a.mp4", balls(5))
     (outcome,) = process_all([video], tmp_path / "out", toy, Settings(format="png"), progress=remove_one)
@@ -187,7 +214,7 @@ def test_what_we_did_not_write_is_not_replaced_unasked_and_an_input_never(toy, t
     with Engine(toy) as engine:
         for arguments, message in [
             ((video, out, engine, None, False, lambda *_: out.write_text("mine")), "Add --overwrite"),
-            ((video, tmp_path / "hidden", engine, png), "Add --overwrite"),
+            ((video, tmp_path / "hidden", engine, png, True), "holds other images"),
             ((video, tmp_path / "link.mp4", engine), "exists"),
             ((f"file://{video}", video, engine, None, True), "would change the input"),
             ((tmp_path / "links", tmp_path / "frames", engine, png, True), "would change the input"),
@@ -283,6 +310,13 @@ def test_overwriting_a_cameras_recording_is_never_advised(toy, tmp_path):
     assert "--overwrite" not in outcome.message
 
 
+def test_a_single_run_says_that_overwriting_would_lose_a_recording(toy, tmp_path):
+    (tmp_path / "a.mp4").write_bytes(b"a recording")
+    os.mkfifo(tmp_path / "pipe")
+    result = invoke(main, tmp_path / "pipe", "--engine", toy, "-o", tmp_path / "a.mp4")
+    assert (result.exit_code, "only if that recording may be lost" in result.stderr) == (3, True)
+
+
 def test_a_folder_with_other_files_is_never_replaced(toy, tmp_path):
     (tmp_path / "out" / "a").mkdir(parents=True)
     (tmp_path / "out" / "a" / "thesis.txt").write_text("mine")
@@ -313,7 +347,7 @@ def masks_command(toy, many, out):
 
 
 def wait_until_midway(run, out):
-    while not (times(out) and list(out.glob(".mam-*-*/draft"))):
+    while not (times(out) and list(out.glob(".mam-*-*/unfinished"))):
         assert run.poll() is None
         time.sleep(0.005)
 
@@ -426,7 +460,7 @@ def test_a_real_ray_gives_every_gpu_the_same_number_of_workers(toy, tmp_path):
     pytest.importorskip("ray")
 
     class ReportingWorker(Worker):
-        def process(self, task):
+        def process(self, task, stop):
             return Outcome(task, "done", f"{os.environ['CUDA_VISIBLE_DEVICES']} {os.getpid()}")
 
     worker = ReportingWorker(engine_path=toy, engine_checksum="", settings=Settings(), overwrite=False)
@@ -434,7 +468,30 @@ def test_a_real_ray_gives_every_gpu_the_same_number_of_workers(toy, tmp_path):
     resources = {"num_cpus": 0, "num_gpus": 2, "object_store_memory": 80 * 2**20}
     with private_ray() as ray, ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", **resources):
         workers = {outcome.message for outcome in run_on_ray(worker, tasks, "local", workers_per_gpu=4)}
-    assert sorted(Counter(report.split()[0] for report in workers).values()) == [2, 2]
+        assert sorted(Counter(report.split()[0] for report in workers).values()) == [2, 2]
+        check_that_ctrl_c_keeps_recordings_and_starts_no_task(toy, tmp_path)  # Starting Ray again would be slow.
+
+
+def check_that_ctrl_c_keeps_recordings_and_starts_no_task(toy, folder):
+    class RecordingWorker(Worker):
+        def process(self, task, stop):
+            (folder / task.source).touch()
+            while not stop.is_set():
+                time.sleep(0.01)
+            return Outcome(task, "done", stopped=True)
+
+    def interrupt():
+        while not (folder / "0").exists():
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    worker = RecordingWorker(engine_path=toy, engine_checksum="", settings=RAW, overwrite=False, device="cuda:0")
+    tasks, outcomes = [Task(str(number), folder, "mp4") for number in range(3)], []
+    threading.Thread(target=interrupt, daemon=True).start()
+    with handle_stop_signals(130), pytest.raises(KeyboardInterrupt):
+        outcomes += run_on_ray(worker, tasks, "local", workers_per_gpu=1)
+    assert [(outcome.task, outcome.stopped) for outcome in outcomes] == [(tasks[0], True)]
+    assert not (folder / "1").exists()
 
 
 def test_ray_keeps_openvino_off_the_gpus(toy, archive, tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """Photos are processed separately, no map uses frames beyond a scene cut, and no media file is ignored silently."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import Image
 
 from runtime import Engine
 from runtime.cli import main
@@ -45,23 +47,22 @@ def test_a_video_gets_the_maps_of_its_shots_alone(tmp_path, spec, mode):
             assert np.abs(255 * np.array(list(stream(np.concatenate(shots)))) - alone).max() > 2
 
 
-@pytest.mark.parametrize("sign", ["names", "camera"])
-def test_photos_that_look_alike_each_get_the_mask_that_they_get_alone(tmp_path, sign):
-    frames, exif = shot(0, 12)[::4], Image.Exif()
-    if sign == "camera":
-        exif[ExifTags.Base.Model] = "Phone"
-    (roll := tmp_path / "roll").mkdir()
-    for name, frame in zip("abc" if sign == "names" else "123", frames, strict=True):
-        Image.fromarray(frame).save(roll / f"{name}.png", exif=exif)
+def test_numbered_photos_that_look_alike_each_get_the_mask_that_they_get_alone(tmp_path):
+    frames, roll = shot(0, 12)[::4], tmp_path / "roll"
+    for number, frame in enumerate(frames):
+        write_image(roll / f"{number}.png", frame)
     with on_cpu(STREAM) as engine:
         alone = np.array([next(engine.stream([frame])) for frame in frames])
         assert np.abs(maps_of(roll, tmp_path / "photos", engine) - 255 * alone).max() <= 0.51
         together = np.array(list(engine.stream(frames)))
         assert np.abs(maps_of(roll, tmp_path / "frames", engine, fps=5) - 255 * together).max() <= 0.51
+        process(roll, tmp_path / "implied.mp4", engine, Settings("mask", raw=True))
+        process(roll, tmp_path / "asked.mp4", engine, Settings("mask", raw=True, fps=25))
+    assert (tmp_path / "implied.mp4").read_bytes() == (tmp_path / "asked.mp4").read_bytes()
     assert np.abs(together - alone).max() > 2 / 255
 
 
-def test_photos_give_an_image_each_and_frames_a_video(toy, tmp_path):
+def test_each_image_gives_an_image_unless_a_video_is_asked_for(toy, tmp_path):
     root, out = tmp_path / "in", tmp_path / "out"
     write_photos(root / "unrelated")
     write_photos(root / "single", ["1.jpg"])
@@ -75,7 +76,7 @@ def test_photos_give_an_image_each_and_frames_a_video(toy, tmp_path):
     first.save(root / "beside.avif")
     assert {outcome.status for outcome in process_all([root], out, toy)} == {"done"}
     photos = ["beside", "single/1", "sizes/0", "sizes/1", "unrelated/1", "unrelated/2", "unrelated/3"]
-    assert set(outputs(out)) == {"frames.mp4", "moving.mp4", *(f"{name}.png" for name in photos)}
+    assert set(outputs(out)) == {"frames/0.png", "frames/1.png", "moving.mp4", *(f"{name}.png" for name in photos)}
     assert cv2.imread(str(out / "sizes/1.png")).shape == (64, 97, 3)
     assert len(read_video(out / "moving.mp4")) == 2
     assert {outcome.status for outcome in process_all([root], out, toy)} == {"skipped"}
@@ -85,6 +86,29 @@ def test_photos_give_an_image_each_and_frames_a_video(toy, tmp_path):
 def test_photos_of_one_size_become_a_video_when_that_is_asked_for(toy, tmp_path, settings):
     (outcome,) = process_all([write_photos(tmp_path / "roll")], tmp_path / "out", toy, settings)
     assert (outcome.task.output.name, outcome.frames) == ("roll.mp4", 3)
+    write_image(tmp_path / "roll" / "4.png", ball(width=97)[0])
+    assert [each.frames for each in process_all([tmp_path / "roll"], tmp_path / "other", toy, settings)] == [1] * 4
+
+
+@pytest.mark.parametrize("kind", [None, "png"])
+def test_an_earlier_video_of_a_folder_is_neither_lost_nor_redone_as_photos(toy, tmp_path, kind):
+    roll, out = write_photos(tmp_path / "roll"), tmp_path / "out"
+
+    def statuses(mode, **settings):
+        outcomes = process_all([roll], out, toy, Settings(mode, kind, raw=True, **settings), overwrite=True)
+        return [outcome.status for outcome in outcomes]
+
+    assert statuses("mask", fps=25) == ["done"]
+    (manifest,) = out.glob(".mam-run/*.json")
+    record = json.loads(manifest.read_text())
+    del record["settings"]["fps"]  # Earlier releases made a video without being asked.
+    manifest.write_text(json.dumps(record))
+    before = outputs(out)
+    assert statuses("mask") + statuses("mask", fps=25) + statuses("overlay") == ["skipped", "skipped", "stale"]
+    assert outputs(out) == before
+    assert statuses("overlay", fps=25) == ["done"]
+    next(out.glob("roll*")).rename(tmp_path / "moved")
+    assert statuses("mask") + statuses("mask") == ["done"] * 3 + ["skipped"] * 3
 
 
 def test_a_bad_photo_fails_alone_and_none_is_written_among_the_inputs(toy, tmp_path):
@@ -114,8 +138,10 @@ def test_ignored_media_is_named_with_the_summary(toy, tmp_path, caplog):
         (root / name).write_text("x")
     (root / "download").write_bytes((root / "a.jpg").read_bytes())
     for _ in range(2):
-        result = invoke(main, root, "--engine", toy, "-o", f"{tmp_path}/out/")
-        assert result.exit_code == 0
+        result = invoke(main, root, "--engine", toy, "-o", f"{tmp_path}/out/", "--json")
+        summary = json.loads(result.stdout)
+        assert (result.exit_code, summary["complete"]) == (0, False)
+        assert summary["passed_over"] == [str(root / name) for name in ("b.CR3", "c.jxl", "download")]
         assert f"Passed over in {root}: b.CR3, c.jxl, download." in result.stderr.splitlines()[-2]
     write_video(root / "d.mp4", balls(1))
     with Engine(toy) as engine:

@@ -1,25 +1,35 @@
 """The commands in a shell pipeline: standard streams, exit codes, summaries and progress."""
 
+import fcntl
 import json
+import logging
 import os
 import re
+import signal
 import subprocess
+import sys
 import time
+import unicodedata
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
+from benchmarks.cli import bench_main, eval_main
 from export.cli import build_main, export_main
 from export.options import Options
 from runtime import AccuracyError, Engine, progress
 from runtime.cli import main
-from runtime.command import Command, progress_bar
+from runtime.command import Command, print_table, progress_bar, say
+from runtime.streams import printable
 from runtime.video import batch
+from runtime.video.writing.sinks import Sink
 
-from .helpers import BIN, COMMANDS, fails, invoke, noise
-from .videos import balls, read_video, write_video
+from .helpers import BIN, COMMANDS, ball, fails, invoke, noise, python, snapshot, write_image
+from .videos import balls, read_video, seeded, write_video
 
 
 @pytest.fixture
@@ -73,8 +83,11 @@ def test_an_mp4_with_its_index_at_the_end_is_read_from_a_file_and_explained_from
         (["-o", "-", "--mode", "mask"], "Only boxes"),
         (["-o", "-", "--json"], "cannot share standard output"),
         (["--json=a.mp4"], "ends in .json"),
+        (["-o", "masks", "--format", "png", "--json", "masks/s.json"], "inside the output"),
+        (["-o", "out/", "--format", "png", "--json", "out/a/s.json"], "inside the output"),
+        (["-o", "out"], "give -o out/ for a folder"),
         (["-", "-o", "out/", "--ray", "local"], "cannot read standard input"),
-        (["--workers-per-gpu", "2"], "is for --ray"),
+        (["--workers-per-gpu", "2"], "needs Ray"),
         (["-o", "out/", "--ray", "local", "--workers-per-gpu", "0"], "--workers-per-gpu"),
         (["--threads", "1.5"], "Give a whole number"),
         (["--mode", "none"], "Choose from overlay"),
@@ -205,3 +218,133 @@ def test_a_short_step_leaves_no_line(capsys):
     with progress_bar() as bar:
         assert list(bar.track(range(3))) == [0, 1, 2]
     assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("content", ['{"annotations": 1}', '{"mam_vsod_report": 1}', '{"a": {"mam_vsod_run": 1}}'])
+def test_json_never_replaces_a_file_that_the_command_did_not_write(run, toy, data_set, tmp_path, content):
+    (tmp_path / "mine.json").write_text(content)
+    before = snapshot(tmp_path)
+    for output in ("b.mp4", "out/"):
+        result = run("a.mp4", "-o", output, "--json", "mine.json", "--overwrite")
+        assert (result.exit_code, "--json would replace" in result.stderr) == (3, True)
+    assert "--json would replace" in fails(bench_main, "--engine", toy, "--json", "mine.json")
+    assert "--json would replace" in fails(eval_main, "--engine", toy, "--data", data_set, "--json", "mine.json")
+    assert snapshot(tmp_path) == before
+
+
+def test_an_earlier_summary_is_replaced_even_by_a_run_that_fails_at_once(run, toy, tmp_path):
+    (path := tmp_path / "s.json").touch()
+    run("a.mp4", "-o", "out/", "--json", "s.json")
+    assert json.loads(path.read_text())["complete"]
+    run("a.mp4", "-o", "out/", "--json", "s.json", "--engine", "absent.onnx")
+    summary = json.loads(path.read_text())
+    assert (summary["complete"], "absent.onnx" in summary["error"]) == (False, True)
+    assert "--json would replace" in fails(bench_main, "--engine", toy, "--json", "s.json")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["a.mp4", "-o", "frames"], ["roll", "-o", "masks"], ["roll", "-o", "roll/masks"], ["roll", "-o", "roll/b.mp4"]],
+)
+def test_a_rerun_writes_where_the_first_run_did(run, tmp_path, arguments):
+    write_image(tmp_path / "roll" / "photo.png", ball()[0])
+    arguments = [*arguments, "--overwrite", *([] if "." in arguments[-1] else ["--format", "png"])]
+    assert run(*arguments, "--mode", "mask").exit_code == 0
+    first = snapshot(tmp_path)
+    assert run(*arguments).exit_code == 0
+    assert snapshot(tmp_path).keys() == first.keys()
+    assert snapshot(tmp_path) != first
+
+
+def test_ctrl_c_interrupts_a_long_step_and_the_summary_names_what_failed_or_is_left(run, tmp_path, monkeypatch):
+    def long_step(*_):
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
+        pytest.fail("The signal did not interrupt the step.")
+
+    monkeypatch.setattr(Sink, "write", long_step)
+    write_video(tmp_path / "b.mp4", balls(1))
+    result = run("absent.mp4", "a.mp4", "b.mp4", "-o", "out/", "--json")
+    statuses = {Path(entry["input"]).stem: entry["status"] for entry in json.loads(result.stdout)["outputs"]}
+    assert statuses == {"absent": "failed", "a": "unfinished", "b": "unfinished"}
+    error, totals, _ = result.stderr.splitlines()
+    assert (result.exit_code, "absent.mp4" in error, totals.endswith("1 failed, 2 unfinished")) == (130, True, True)
+    assert not snapshot(tmp_path / "out")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's small pipes")
+def test_one_signal_ends_a_run_whose_reader_has_stalled(toy, tmp_path):
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    video = write_video(tmp_path / "a.mp4", balls(100))
+    with video.open("rb") as file, piped(toy, "-o", "-", "-q", stdin=file, stdout=writer) as run:
+        try:
+            os.close(writer)
+            assert os.read(reader, 1)
+            time.sleep(0.5)  # The pipe fills after about 25 frames.
+            run.terminate()
+            assert (run.wait(30), run.stderr.read()) == (130, b"Interrupted.\n")
+        finally:
+            os.close(reader)
+
+
+def test_a_second_signal_ends_a_cleanup_that_hangs_but_a_duplicate_does_not():
+    code = """
+import os, signal, time
+from runtime.command import Command
+def work():
+    try:
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.6)
+        print("cleaning", flush=True)
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(30)
+        print("too late")
+Command(work)([])"""
+    result = python(code)
+    assert (result.returncode, result.stdout, result.stderr) == (130, "cleaning\n", "")
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "<&- >&- 2>&-", "2</dev/null"])
+def test_a_closed_or_unwritable_stream_harms_no_other(tmp_path, redirection):
+    code = """
+import os, sys
+from runtime.command import Command, say
+def work():
+    with open("file", "w") as file:
+        say("message")
+        print("result", sys.stdout.isatty())
+        file.write(str(file.fileno() > 2))
+Command(work)([])"""
+    command = ["sh", "-c", f'exec "$0" -c "$1" {redirection}', sys.executable, code]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, (tmp_path / "file").read_text()) == (0, "True")
+    assert result.stdout == ("" if " >&-" in redirection else "result False\n")
+
+
+@settings(seeded, max_examples=50)
+@given(st.text(st.characters(exclude_categories=())))
+@example("\x9b\udc9b\u2028\x7f")
+def test_printable_text_is_one_line_without_control_characters(text):
+    shown = printable(text)
+    assert not {unicodedata.category(character) for character in shown} & {"Cc", "Cs", "Zl", "Zp"}
+    assert shown == text or not text.isprintable()
+
+
+def test_no_kind_of_message_shows_a_control_character(monkeypatch):
+    name = "é\n\x1b[2J"
+    monkeypatch.setattr(logger := logging.getLogger("unhandled"), "propagate", False)
+
+    def work():
+        say(name)
+        logger.warning(name)
+        print_table(name, ["A wide enough column"], [[name]])
+        bar = progress_bar(quiet=True)
+        bar.add_task(name)
+        bar.console.print(bar.get_renderable())
+        raise AccuracyError("\x1b")
+
+    output = invoke(Command(work)).output
+    assert (output.count(r"é\n\x1b[2J"), "\x1b" in output) == (5, False)

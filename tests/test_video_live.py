@@ -3,7 +3,9 @@
 import errno
 import itertools
 import json
+import os
 import resource
+import signal
 import subprocess
 import threading
 import time
@@ -14,12 +16,14 @@ import numpy as np
 import pytest
 
 from runtime import Engine, InputError
+from runtime.cli import main
 from runtime.video.job import process
 from runtime.video.reading.source import Source
 from runtime.video.settings import Settings
+from runtime.video.writing.sinks import Sink
 from runtime.video.writing.video_sink import VideoSink
 
-from .helpers import BIN, noise
+from .helpers import BIN, invoke, noise
 from .videos import balls, needs_ffmpeg, probe, read_audio, read_pngs, read_video, serving, synthetic, write_video
 
 H264 = ("-c:v", "libx264", "-preset", "ultrafast", "-g", 10)
@@ -117,17 +121,17 @@ def test_after_kill_9_the_recording_plays_and_the_next_run_keeps_it(toy, engine,
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize(("name", "share"), [("a.mp4", 0.7), ("a.mp4", 0.995), ("a.webm", 0.7), ("a.jsonl", 0.7)])
-def test_a_full_disk_keeps_what_fitted(engine, broadcast, tmp_path, name, share):
+@pytest.mark.parametrize(("name", "fraction"), [("a.mp4", 0.7), ("a.mp4", 0.995), ("a.webm", 0.7), ("a.jsonl", 0.7)])
+def test_a_full_disk_keeps_what_fitted(engine, broadcast, tmp_path, name, fraction):
     path, limits = tmp_path / name, resource.getrlimit(resource.RLIMIT_FSIZE)
     record(broadcast, path, engine)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (int(path.stat().st_size * share), limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(path.stat().st_size * fraction), limits[1]))
     try:
         with pytest.raises(OSError, match="The recording so far is kept"):
             record(broadcast, path, engine, overwrite=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert count_frames(path) >= 100 * share - 20
+    assert count_frames(path) >= 100 * fraction - 20
 
 
 @needs_ffmpeg
@@ -156,6 +160,36 @@ def test_a_change_of_size_ends_a_recording_and_keeps_it(engine, tmp_path):
     with pytest.raises(InputError, match=r"changes size.*The 8 frames before that are in"):
         record(b"".join(parts), tmp_path / "a.mp4", engine)
     assert count_frames(tmp_path / "a.mp4") == 8
+
+
+@pytest.mark.parametrize("output", ["a.mp4", "out/"])
+def test_the_summary_counts_the_frames_of_a_recording_that_failed(toy, tmp_path, output):
+    parts = [write_video(tmp_path / f"{width}.ts", balls(8, width=width)).read_bytes() for width in (96, 128)]
+    with serving(b"".join(parts)) as port:
+        url = f"tcp://127.0.0.1:{port}"
+        result = invoke(main, url, "--engine", toy, "--raw", "-o", f"{tmp_path}/{output}", "--json")
+    (entry,) = json.loads(result.stdout)["outputs"]
+    assert (entry["status"], entry["frames"]) == ("failed", 8)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(("others", "code"), [(0, 0), (1, 130)])
+def test_a_signal_keeps_a_batchs_recording_and_ends_the_batch(toy, broadcast, tmp_path, monkeypatch, others, code):
+    write = Sink.write
+
+    def write_and_signal(sink, frame):
+        write(sink, frame)
+        if sink.frames == 5:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(Sink, "write", write_and_signal)
+    with serving(broadcast, stall=True) as port:
+        inputs = [f"tcp://127.0.0.1:{port}", *[write_video(tmp_path / "b.mp4", balls(1))] * others]
+        result = invoke(main, *inputs, "--engine", toy, "--raw", "-o", f"{tmp_path}/out/", "--json")
+    summary = json.loads(result.stdout)
+    (recording,) = tmp_path.glob("out/*.mp4")
+    assert (result.exit_code, summary["complete"], summary["unfinished"]) == (code, False, others)
+    assert (summary["outputs"][0]["stopped"], summary["frames"]) == (True, count_frames(recording))
 
 
 @needs_ffmpeg

@@ -1,23 +1,24 @@
 """Processing many inputs into one output folder."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..backends import Library, check_device
 from ..errors import UsageError
 from ..files import STANDARD_STREAM, StrPath, remove_leftovers
 from ..spec import read_spec
-from .batches import manifest
 from .batches.cluster import run_on_ray
-from .batches.planning import Task, plan_batch
+from .batches.planning import BatchPlan, Task, plan_batch
 from .batches.worker import Outcome, Worker, run_and_retry_busy
 from .job import Progress, log, no_progress
-from .reading.discovery import describe_passed_over
+from .reading.discovery import MANIFEST_FOLDER, describe_earlier_outputs, describe_unsupported
 from .reading.locations import is_file, location_of
 from .settings import Settings
+from .threads import StopRequest
 
 __all__ = ["Outcome", "process_all"]
 
@@ -35,11 +36,13 @@ def process_all(
     *,
     library: Library | None = None,
     workers_per_gpu: int | None = None,
+    on_plan: Callable[[BatchPlan], None] = lambda plan: None,
 ) -> Iterator[Outcome]:
     """Process many inputs into one folder. The work is done as you iterate over the result.
 
     A bad input does not stop the others. A second run does only what is unfinished, and two runs at once share the
-    work.
+    work. After Ctrl-C, a recording is kept and its outcome is yielded, and then the remaining inputs are abandoned
+    with KeyboardInterrupt.
 
     Args:
         inputs: Videos, images, folder trees, cameras or URLs.
@@ -55,6 +58,7 @@ def process_all(
         library: "onnxruntime" or "openvino", to choose which of them runs an ONNX file.
         workers_per_gpu: With `ray`, how many inputs each GPU processes at once. The default is 4, or fewer if a node
             has less than two cores for each worker.
+        on_plan: Called before any work with the plan, which lists the `tasks` and the `unsupported` media files.
 
     Yields:
         The `Outcome` of each input.
@@ -83,18 +87,20 @@ def process_all(
         library=library,
     )
 
-    def is_done(task: Task) -> bool:
-        outcome = worker.check_existing(task)
-        return outcome is not None and outcome.status == "skipped"
-
-    plan = plan_batch([location_of(source) for source in inputs], Path(folder), settings, is_done)
+    plan = plan_batch([location_of(source) for source in inputs], Path(folder), settings)
+    on_plan(plan)
     for output_folder in {Path(folder), *(task.output.parent for task in plan.tasks)}:
         remove_leftovers(output_folder)
-        remove_leftovers(output_folder / manifest.FOLDER)
+        remove_leftovers(output_folder / MANIFEST_FOLDER)
+    if len(plan.tasks) > len(plan.errors):
+        with suppress(OSError):  # This marks an output folder, even if all of its outputs are in subfolders.
+            Path(folder, MANIFEST_FOLDER).mkdir(parents=True)
     pending = []
     for task in plan.tasks:
         if task in plan.errors:
             yield Outcome(task, "failed", plan.errors[task])
+        elif task in plan.earlier_videos:
+            yield worker.check_earlier_video(task)
         elif outcome := worker.check_existing(task):
             yield outcome
         else:
@@ -103,9 +109,17 @@ def process_all(
         yield from run_on_ray(worker, pending, ray, workers_per_gpu)
     else:
         with closing(worker):
-            yield from run_and_retry_busy(lambda tasks: (worker.process(task, progress) for task in tasks), pending)
-    for warning in describe_passed_over(plan.ignored):  # These come last, so that they appear next to the summary.
+            yield from run_and_retry_busy(partial(_run_in_turn, worker, progress, StopRequest()), pending)
+    # These warnings come last, so that they appear next to the summary.
+    for warning in describe_earlier_outputs(plan.earlier_outputs) + describe_unsupported(plan.unsupported):
         log.warning(warning)
+
+
+def _run_in_turn(worker: Worker, progress: Progress, stop: StopRequest, tasks: Sequence[Task]) -> Iterator[Outcome]:
+    for task in tasks:
+        if stop.is_set():  # Ctrl-C ended the previous task's recording, which it does without an exception.
+            raise KeyboardInterrupt
+        yield worker.process(task, progress, stop)
 
 
 def _check_workers_per_gpu(count: int, ray: str | None, device: str | None) -> None:

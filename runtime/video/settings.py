@@ -1,4 +1,4 @@
-"""What to make of each video."""
+"""The options that determine what an output shows and how it is stored."""
 
 import math
 import re
@@ -12,8 +12,10 @@ Mode = Literal["overlay", "mask", "cutout", "blur", "replace", "motion", "boxes"
 Format = Literal["mp4", "webm", "mov", "png", "jsonl"]
 
 MODES, FORMATS = get_args(Mode), get_args(Format)
-MAP_MODES = ("mask", "motion")  # Their output is the grey map itself.
+VIDEO_FORMATS = ("mp4", "webm", "mov")
+MAP_MODES = ("mask", "motion")  # These modes write the network's map itself, as a grey image.
 
+DEFAULT_FPS = 25  # This is the frame rate of an input that declares none.
 DEFAULT_ASPECT = "9:16"
 WIDEST_ASPECT = 20
 WEAKEST_BLUR, STRONGEST_BLUR = 0.1, 10
@@ -30,9 +32,10 @@ class Settings:
         mode: What the output shows. By default overlay, but `mam-run` chooses boxes for jsonl and for `-o -`.
         format: The output's file format. By default the output's suffix decides, or else the mode.
         background: For the mode replace: an image, a video, or a colour such as white or #00b140. By default green.
-        fps: Read a folder of images as a video at this frame rate. By default, folders of frames have 25.
+        fps: Read a folder of images as a video at this frame rate. Without it they are separate photos, unless the
+            format is a video's, which implies 25.
         hardware: Use the GPU's video codecs when the engine is on a GPU.
-        raw: Use the network's own map, without refinement. The modes boxes and motion always do.
+        raw: Use the network's map without refinement. The modes boxes and motion never refine it.
         blur: For the mode blur: the strength, from 0.1 to 10. By default 1.
         aspect: For the mode crop: the output's shape, as WIDTH:HEIGHT. By default 9:16.
         start: Begin this many seconds into each input.
@@ -78,12 +81,17 @@ class Settings:
         return self.format not in ("png", "jsonl")
 
     @property
+    def video_fps(self) -> float | None:
+        """The frame rate at which a folder's images are read as a video, or None if they are separate photos."""
+        return self.fps or (DEFAULT_FPS if self.format in VIDEO_FORMATS else None)
+
+    @property
     def aspect_ratio(self) -> Fraction:
         """A crop's width over its height."""
         return parse_aspect(self.aspect or DEFAULT_ASPECT)
 
     def format_for(self, is_image: bool) -> Format:
-        """The format of the output for an input that is a still image, or a video."""
+        """Return the output's format for an input that is a still image if `is_image`, and otherwise a video."""
         if self.format:
             return self.format
         if self.mode == "boxes":
@@ -94,12 +102,12 @@ class Settings:
 
 
 def mode_for(format: str | None) -> Mode:
-    """The default mode for an output of this format or suffix."""
+    """Return the default mode for an output of this format or suffix."""
     return "boxes" if format == "jsonl" else "overlay"
 
 
 def parse_aspect(text: str) -> Fraction:
-    """Width over height, from a text such as 9:16 or 2.39:1."""
+    """Return the width divided by the height, from a text such as 9:16 or 2.39:1."""
     sides = re.fullmatch(f"({_NUMBER}):({_NUMBER})", text) if isinstance(text, str) else None
     if not sides or not all(map(Fraction, sides.groups())):
         raise UsageError(f"--aspect is {text!r}. Give WIDTH:HEIGHT, both above zero, such as 9:16, 1:1 or 2.39:1.")

@@ -2,22 +2,23 @@
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from ..command import say
-from ..engine import Engine
-from ..errors import ClosedPipeError, MamError, message_for
-from ..files import STANDARD_STREAM, atomic, print_now, write_json
+from ..errors import UsageError, message_for
+from ..files import STANDARD_STREAM
+from ..result_file import ResultFile
+from ..streams import print_now, say
+from .batches.planning import BatchPlan
 from .batches.worker import Outcome, Status
-from .job import Progress, claim_output, log, run
-from .reading.locations import display_name
-from .settings import Settings
+from .job import RunResult, kept_despite, log
+from .reading.locations import real_path
 
-FORMAT = 1
+FORMAT_KEY, FORMAT = "mam_vsod_run", 1
+_UNFINISHED = "unfinished"  # The status of an input that has no outcome, because the run was stopped or failed first.
 
 
 @dataclass(frozen=True)
@@ -26,25 +27,43 @@ class _Entry:
 
     input: str
     output: str
-    status: Status
+    status: str = _UNFINISHED
     message: str = ""
     frames: int = 0
     damaged_frames: int = 0
+    stopped: bool = False
 
 
 class Summary:
-    """Collects the result of each input and reports it. If `quiet`, only warnings and errors are printed."""
+    """Collects the result of each input and reports it.
 
-    def __init__(self, quiet: bool) -> None:
+    Args:
+        quiet: Whether to print only warnings and errors.
+        destination: Where the JSON goes: a file's name, "-" for standard output, or None for nowhere.
+    """
+
+    def __init__(self, quiet: bool, destination: str | None) -> None:
         self._quiet = quiet
+        self._prints_json = destination == STANDARD_STREAM
+        self._file = ResultFile(Path(destination), FORMAT_KEY) if destination and not self._prints_json else None
         self._start = time.perf_counter()
-        self._entries: list[_Entry] = []
-        self.problems: list[str] = []  # It has an error line for each failed or stale output of a batch.
+        self._entries: dict[object, _Entry] = {}  # A batch's entries are keyed by their tasks.
+        self._passed_over: list[Path] = []
+        self._earlier_outputs: list[Path] = []
+        self.problems: list[str] = []  # This has an error line for each failed or stale output of a batch.
+
+    def begin_batch(self, plan: BatchPlan) -> None:
+        """List every input of a batch as unfinished, and the files that the batch leaves out."""
+        self._check_file(task.output for task in plan.tasks)
+        self._entries = {task: _Entry(task.name, str(task.output)) for task in plan.tasks}
+        self._passed_over, self._earlier_outputs = plan.unsupported, plan.earlier_outputs
 
     def add(self, outcome: Outcome) -> None:
         """Record the outcome of one input of a batch."""
         name, output, message = outcome.task.name, str(outcome.task.output), outcome.message
-        self._entries.append(_Entry(name, output, outcome.status, message, outcome.frames, outcome.damaged_frames))
+        self._entries[outcome.task] = _Entry(
+            name, output, outcome.status, message, outcome.frames, outcome.damaged_frames, outcome.stopped
+        )
         if outcome.status == "done":
             self._say(f"Wrote {output}: {outcome.frames} frames")
             if message:
@@ -53,75 +72,94 @@ class Summary:
             names_a_file = name in message or outcome.status == "stale"
             self.problems.append(f"error: {message}" if names_a_file else f"error: {name}: {message}")
 
-    def run_single(
-        self, source: str, output: str, engine: Engine, settings: Settings, overwrite: bool, progress: Progress
-    ) -> None:
-        """Process the single input of a run that is not a batch. A failure is recorded and then raised again."""
-        name = display_name(source)
-        start = time.perf_counter()
-        try:
-            with claim_output(source, output, engine, settings, overwrite) as target:
-                written = run(source, target, engine, settings, progress=progress)
-        except (MamError, OSError) as error:
-            if not isinstance(error, ClosedPipeError):
-                self._entries.append(_Entry(name, output, "failed", message_for(error)))
-            raise
-        for note in written.notes:
-            log.warning(note)
-        message = " ".join(written.notes)
-        self._entries.append(_Entry(name, output, "done", message, written.frames, written.damaged_frames))
-        rate = written.frames / (time.perf_counter() - start)
-        where = "boxes" if output == STANDARD_STREAM else output
-        self._say(f"Wrote {where}: {written.frames} frames at {rate:.1f} FPS on {engine.device}")
-
     def say_totals(self) -> None:
+        """Print a batch's errors, and then how many inputs have each status."""
+        if not self._entries:
+            return
         for line in self.problems:
             say(line)
-        totals = ", ".join(f"{count} {status}" for status, count in self._counts().items())
-        damaged = [entry.damaged_frames for entry in self._entries if entry.damaged_frames]
+        counts = self._counts().items()
+        totals = ", ".join(f"{count} {status}" for status, count in counts if count or status != _UNFINISHED)
+        damaged = [entry.damaged_frames for entry in self._entries.values() if entry.damaged_frames]
         if damaged:
             totals += f". Damaged frames: {sum(damaged)}, in {len(damaged)} of those done"
         self._say(totals)
 
     @contextmanager
-    def saved_to(self, destination: str | None) -> Iterator[None]:
-        """When the block ends, write the JSON to `destination`: a file, "-" for standard output, or None for nowhere.
-
-        The JSON is also written if the block fails, unless it fails before any input has a result.
-        """
-        if destination is None:
+    def single_input(self, name: str, output: str, passed_over: list[Path]) -> Iterator[None]:
+        """Record a run that is not a batch. The block calls `add_single` if it succeeds."""
+        self._check_file([Path(output)])
+        self._passed_over = passed_over
+        try:
             yield
-            return
-        failure: BaseException | None = None
-        # The file is prepared first, so that an unwritable path is reported before any work is done.
-        with nullcontext() if destination == STANDARD_STREAM else atomic(Path(destination)) as temporary:
-            try:
-                yield
-            except BaseException as error:
-                if not self._entries:
-                    raise
-                failure = error
-            content = self._as_json(finished=failure is None)
-            if temporary:
-                write_json(temporary, content)
-            else:
-                print_now(json.dumps(content))
-        if failure:
-            raise failure
+        except BaseException as error:
+            status, message = ("failed", message_for(error)) if isinstance(error, Exception) else (_UNFINISHED, "")
+            kept = kept_despite(error)
+            self._entries[name] = _Entry(name, output, status, message, kept.frames, kept.damaged_frames)
+            raise
 
-    def _as_json(self, finished: bool) -> dict[str, Any]:
+    def add_single(self, name: str, output: str, result: RunResult, seconds: float, device: str) -> None:
+        """Record the result of a run that is not a batch. It took `seconds` on `device`."""
+        self._entries[name] = _Entry(
+            name, output, "done", " ".join(result.notes), result.frames, result.damaged_frames, result.stopped
+        )
+        for note in result.notes:
+            log.warning(note)
+        where = "boxes" if output == STANDARD_STREAM else output
+        self._say(f"Wrote {where}: {result.frames} frames at {result.frames / seconds:.1f} FPS on {device}")
+
+    @contextmanager
+    def saving_json(self) -> Iterator[None]:
+        """Write the JSON when the block ends.
+
+        It is also written after a failure, so that no earlier summary is mistaken for this run's. Only bad usage
+        writes nothing.
+        """
+        try:
+            yield
+        except UsageError:
+            raise
+        except BaseException as error:
+            self._write_json(message_for(error) if isinstance(error, Exception) else "Interrupted.")
+            raise
+        self._write_json("")
+
+    def _check_file(self, outputs: Iterable[Path]) -> None:
+        if not self._file:
+            return
+        path = real_path(self._file.path)
+        places = {path, *path.parents}
+        names = {place.name for place in places}  # Comparing names first saves resolving every path of a large batch.
+        for output in outputs:
+            if (output.name in names or output.is_symlink()) and real_path(output) in places:
+                raise UsageError(f"--json {self._file.path} would be inside the output {output}. Put it beside that.")
+        self._file.check()
+
+    def _write_json(self, error: str) -> None:
+        if self._file:
+            self._file.write(self._as_json(error))
+        elif self._prints_json:
+            print_now(json.dumps(self._as_json(error)))
+
+    def _as_json(self, error: str) -> dict[str, Any]:
+        entries = self._entries.values()
+        all_finished = all(entry.status in ("done", "skipped") and not entry.stopped for entry in entries)
         return {
-            "mam_vsod_run": FORMAT,
-            "complete": finished and not self.problems,
+            FORMAT_KEY: FORMAT,
+            "complete": all_finished and not error and not self._passed_over,
+            "error": error,
             **self._counts(),
-            "frames": sum(entry.frames for entry in self._entries),
-            "damaged_frames": sum(entry.damaged_frames for entry in self._entries),
+            "frames": sum(entry.frames for entry in entries),
+            "damaged_frames": sum(entry.damaged_frames for entry in entries),
             "seconds": round(time.perf_counter() - self._start, 3),
-            "outputs": [asdict(entry) for entry in self._entries],
+            "outputs": [asdict(entry) for entry in entries],
+            "passed_over": [str(path) for path in self._passed_over],
+            "earlier_outputs": [str(path) for path in self._earlier_outputs],
         }
 
     def _counts(self) -> dict[str, int]:
-        return {status: sum(entry.status == status for entry in self._entries) for status in get_args(Status)}
+        statuses = [entry.status for entry in self._entries.values()]
+        return {status: statuses.count(status) for status in (*get_args(Status), _UNFINISHED)}
 
     def _say(self, message: str) -> None:
         if not self._quiet:

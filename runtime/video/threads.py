@@ -1,4 +1,4 @@
-"""Running work on several threads, which pass items to each other through channels."""
+"""Running work on several threads, which pass items to each other through channels, and stopping that work."""
 
 import queue
 import threading
@@ -8,25 +8,43 @@ from contextlib import closing, nullcontext, suppress
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
-StopCheck = Callable[[], bool]
+StopCheck = Callable[[], bool]  # It returns True once the work should stop.
 
 _POLL_SECONDS = 0.05  # A blocked thread checks this often whether it should stop.
-_END = object()
+_END = object()  # This marker follows the last item in a channel.
+
+
+class StopRequest:
+    """Remembers that work should stop, after a call of `set` or once the application has set its `event`."""
+
+    def __init__(self, event: threading.Event | None = None) -> None:
+        self._event = event  # The application may use this event for other work too, so it is only read.
+        self._is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+
+    def is_set(self) -> bool:
+        return self._is_set or bool(self._event and self._event.is_set())
 
 
 class _Abandoned(Exception):
-    """The receiver has left, so the sender may stop."""
+    """Raised on a sending thread when its channel has been abandoned, to end that thread."""
 
 
 class Channel(Generic[Item]):
-    """A queue of at most `depth` items, for one receiver."""
+    """A queue from any number of sending threads to one receiver. A sender waits while it holds `capacity` items."""
 
-    def __init__(self, depth: int) -> None:
-        self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
+    def __init__(self, capacity: int) -> None:
+        self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(capacity)
         self._abandoned = threading.Event()
 
     def feed(self, items: Iterable[Item]) -> threading.Thread:
-        """Start a thread that sends `items`, and then their end or their error. It also closes them if it can."""
+        """Start a thread that sends each of `items`, followed by an end marker, and return the thread.
+
+        If iterating raises an exception, the marker carries it to the receiver. If `items` is a generator, the thread
+        closes it.
+        """
         thread = threading.Thread(target=self._send, args=(items,), daemon=True)
         thread.start()
         return thread
@@ -43,7 +61,11 @@ class Channel(Generic[Item]):
                 self._put(_END, None)
 
     def put(self, item: Item) -> None:
-        """Wait for room, and send an item. Call this only on a `feed` thread, which ends if the receiver has left."""
+        """Send one item, and wait while the channel is full.
+
+        Call this only on a thread that some channel's `feed` started. After `abandon`, it raises an exception that
+        only those threads catch.
+        """
         self._put(item, None)
 
     def _put(self, item: object, error: BaseException | None) -> None:
@@ -53,7 +75,10 @@ class Channel(Generic[Item]):
         raise _Abandoned
 
     def receive(self, stopped: StopCheck = lambda: False) -> Iterator[Item]:
-        """Give the items until their end, `stopped` or `abandon`. The sender's error is raised after its last item."""
+        """Yield items until the end marker arrives, `stopped` returns True, or the channel is abandoned.
+
+        If the sender raised an exception, it is raised here after the items that were sent before it.
+        """
         while not (stopped() or self._abandoned.is_set()):
             try:
                 item, error = self._queue.get(timeout=_POLL_SECONDS)
@@ -66,13 +91,13 @@ class Channel(Generic[Item]):
             yield item
 
     def abandon(self) -> None:
-        """Stop both the receiver and the senders."""
+        """Make `receive` return, and make each sending thread end when it next sends an item."""
         self._abandoned.set()
 
 
-def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
-    """Prefetch up to `depth` of `items` on another thread. An error there is raised here, after the earlier items."""
-    channel = Channel[Item](depth)
+def prefetch(items: Iterable[Item], capacity: int) -> Generator[Item, None, None]:
+    """Yield `items`, which another thread computes up to `capacity` ahead. That thread's exception is raised here."""
+    channel = Channel[Item](capacity)
     thread = channel.feed(items)
     try:
         yield from channel.receive()
@@ -82,7 +107,10 @@ def prefetch(items: Iterable[Item], depth: int) -> Generator[Item, None, None]:
 
 
 def run_or_abandon(work: Callable[[], Item], stopped: StopCheck) -> Item | None:
-    """Run `work`, which may hang on a camera or a server. Once `stopped`, return None and leave its thread behind."""
+    """Return the result of `work`, which runs on another thread because it may hang on a camera or a server.
+
+    Once `stopped` returns True, this returns None without waiting for that thread.
+    """
     channel = Channel[Item](2)  # There is room for the result and the end marker, so the thread never waits.
     channel.feed(call() for call in [work])  # A generator defers the call to the channel's thread.
     try:
@@ -91,20 +119,20 @@ def run_or_abandon(work: Callable[[], Item], stopped: StopCheck) -> Item | None:
         channel.abandon()
 
 
-def run_with_graceful_stop(work: Callable[[StopCheck], Item], stop: threading.Event | None) -> Item:
-    """Run `work` on another thread, where Ctrl-C raises no exception, so that it can end in an orderly way.
+def run_with_graceful_stop(work: Callable[[], Item], stop: StopRequest) -> Item:
+    """Return the result of `work`, which runs on another thread so that Ctrl-C raises no exception inside it.
 
-    `work` is given a function that returns True after Ctrl-C, or once the caller has set `stop`.
+    Ctrl-C sets `stop` instead. `work` must check that regularly, and then finish what it is writing.
     """
-    interrupted = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         try:
-            future = pool.submit(work, lambda: interrupted.is_set() or bool(stop and stop.is_set()))
+            future = pool.submit(work)
             while not future.done():
                 try:
                     wait([future], 4 * _POLL_SECONDS)
                 except KeyboardInterrupt:
-                    interrupted.set()
-            return future.result()
-        finally:
-            interrupted.set()  # A signal's handler may also raise something else, such as SystemExit.
+                    stop.set()
+        except BaseException:  # An application's signal handler may raise something else, such as SystemExit.
+            stop.set()
+            raise
+        return future.result()

@@ -1,6 +1,9 @@
-"""Running a batch on a Ray cluster. Each actor keeps one engine open, on a share of a GPU or on some CPU cores."""
+"""Running a batch on a Ray cluster. Each actor keeps one engine open, on a fraction of a GPU or on some CPU cores."""
 
 import os
+import signal
+import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,29 +14,34 @@ from unittest.mock import patch
 
 from ...backends import gpu_index
 from ...errors import BackendError, MamError, first_line, require
+from ..threads import StopRequest
 from .planning import Task
 from .worker import Outcome, Worker, run_and_retry_busy
 
 MAX_RETRIES = 3
+STOP_SECONDS = 10  # After Ctrl-C, actors have this long to finish their recordings before they are killed.
 DEFAULT_WORKERS_PER_GPU = 4
 CORES_PER_GPU_WORKER = 2  # Decoding, refinement and compositing use the CPU even when the engine is on a GPU.
 
-Node = dict[str, Any]  # An entry of `ray.nodes()`.
-ActorOptions = dict[str, Any]  # Keyword arguments for an actor class's `options()`.
+Node = dict[str, Any]  # This is an entry of `ray.nodes()`.
+ActorOptions = dict[str, Any]  # These are keyword arguments for an actor class's `options()`.
 
 
 def run_on_ray(worker: Worker, tasks: Sequence[Task], address: str, workers_per_gpu: int | None) -> Iterator[Outcome]:
     """Run the tasks on copies of `worker`. Every node must see the same paths.
 
-    Ray restarts an actor that dies, and gives it its task again.
+    Ray restarts an actor that dies, and sends it the same task again.
     """
     with _connected(address) as ray:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         worker, placements = place_workers(worker, nodes, len(tasks), workers_per_gpu)
-        actor_class = ray.remote(max_restarts=-1, max_task_retries=MAX_RETRIES, scheduling_strategy="SPREAD")(_Actor)
+        # Each actor has a second thread, so that it can receive `stop` while it processes a task.
+        actor_class = ray.remote(
+            max_restarts=-1, max_task_retries=MAX_RETRIES, max_concurrency=2, scheduling_strategy="SPREAD"
+        )(_Actor)
         actors = [actor_class.options(**options).remote(worker) for options in placements]
         try:
-            yield from run_and_retry_busy(partial(_run_on_pool, ray.util.ActorPool(actors)), tasks)
+            yield from run_and_retry_busy(partial(_run_on_actors, ray, actors), tasks)
         finally:
             for actor in actors:
                 ray.kill(actor)
@@ -58,12 +66,16 @@ def _connected(address: str) -> Iterator[ModuleType]:
         was_connected = ray.is_initialized()
         if not was_connected:
             options = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if is_local else {}
+            sigterm_handler = signal.getsignal(signal.SIGTERM)
             try:
                 ray.init(address, log_to_driver=False, logging_level="ERROR", **options)
             except (ConnectionError, ValueError) as error:
                 raise BackendError(
                     f"There is no Ray cluster at {address} ({first_line(error)}). Check `ray status`."
                 ) from error
+            # Ray installs a SIGTERM handler that exits at once. The program's handler may have recordings to finish.
+            if callable(sigterm_handler) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, sigterm_handler)
     try:
         yield ray
     finally:
@@ -92,7 +104,7 @@ def place_workers(
 
 
 def _place_on_all_gpus(nodes: Sequence[Node], task_count: int, workers_per_gpu: int | None) -> list[ActorOptions]:
-    """Give each actor an equal fraction of a GPU. Ray makes only that GPU visible to the actor."""
+    """Assign each actor an equal fraction of a GPU. Ray makes only that GPU visible to the actor."""
     gpu_nodes = [node for node in nodes if _resource(node, "GPU")]
     if not gpu_nodes:
         raise BackendError("No node of the Ray cluster has a GPU. Give --device cpu, without --workers-per-gpu.")
@@ -106,7 +118,7 @@ def _place_on_all_gpus(nodes: Sequence[Node], task_count: int, workers_per_gpu: 
 
 
 def _place_on_numbered_gpu(nodes: Sequence[Node], device: str, workers_per_gpu: int | None) -> list[ActorOptions]:
-    """Ray cannot reserve a GPU by its number, so these actors reserve none and can see all of their node's GPUs."""
+    """Place actors on each node that has `device`. Ray cannot reserve a GPU by its number, so they reserve none."""
     gpu_nodes = [node for node in nodes if _resource(node, "GPU") > gpu_index(device)]
     if not gpu_nodes:
         raise BackendError(f"No node of the Ray cluster has {device}. Change --device.")
@@ -131,28 +143,49 @@ def _resource(node: Node, name: str) -> int:
 class _Actor:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
+        self._stop = StopRequest()
 
-    def process(self, task: Task) -> Outcome | MamError:
+    def process(self, task: Task) -> Outcome | MamError | None:
+        """Return the task's outcome, an error that ends the batch, or None if `stop` left the task unfinished."""
         try:
-            return self._worker.process(task)
+            return self._worker.process(task, stop=self._stop)
+        except KeyboardInterrupt:
+            return None
         except MamError as error:  # It is returned because Ray would add a traceback to the message of a raised error.
             return error
 
+    def stop(self) -> None:
+        self._stop.set()
 
-def _run_on_pool(pool: Any, tasks: Sequence[Task]) -> Iterator[Outcome]:
-    unfinished = dict.fromkeys(tasks)
-    reason = ""
-    for task in tasks:
-        pool.submit(lambda actor, task: actor.process.remote(task), task)
-    while pool.has_next():
-        try:
-            outcome = pool.get_next_unordered()
-        except require("ray").exceptions.RayError as error:  # It does not say which task failed.
-            reason = first_line(error)
-            continue
-        if isinstance(outcome, MamError):
-            raise outcome
-        del unfinished[outcome.task]
-        yield outcome
-    for task in unfinished:
-        yield Outcome(task, "failed", f"Its worker failed on every try ({reason}). Run it without --ray to see why.")
+
+def _run_on_actors(ray: ModuleType, actors: Sequence[Any], tasks: Sequence[Task]) -> Iterator[Outcome]:
+    """Send the next task to each idle actor. After Ctrl-C, yield the outcomes of the recordings that were kept."""
+    waiting, idle = deque(tasks), deque(actors)
+    running: dict[Any, tuple[Any, Task]] = {}  # This maps each pending Ray result to its actor and its task.
+
+    def collect(count: int, seconds: float) -> Iterator[Outcome]:
+        for reference in ray.wait(list(running), num_returns=count, timeout=seconds)[0]:
+            actor, task = running.pop(reference)
+            idle.append(actor)
+            try:
+                result = ray.get(reference)
+            except ray.exceptions.RayError as error:
+                advice = "Run it without --ray to see why."
+                result = Outcome(task, "failed", f"Its worker failed on every try ({first_line(error)}). {advice}")
+            if isinstance(result, MamError):
+                raise result
+            if result:
+                yield result
+
+    try:
+        while waiting or running:
+            while waiting and idle:
+                actor, task = idle.popleft(), waiting.popleft()
+                running[actor.process.remote(task)] = actor, task
+            yield from collect(1, seconds=1)
+    except KeyboardInterrupt:
+        for actor in actors:
+            actor.stop.remote()
+        if running:
+            yield from collect(len(running), STOP_SECONDS)
+        raise

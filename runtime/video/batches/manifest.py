@@ -11,13 +11,12 @@ import msgspec
 from ...errors import InputError
 from ...files import atomic, claim, write_json
 from ...migrations import migrate_manifest
-from ..reading.discovery import files_of, listing_of, stats_of
+from ..reading.discovery import files_of, listing_of, manifest_path, stats_of
 from ..reading.locations import is_file, is_folder, is_playlist
-from ..settings import Settings
+from ..settings import DEFAULT_FPS, Settings
 from .planning import Task, short_hash
 
 FORMAT = 2
-FOLDER = ".mam-run"
 
 _READ_BLOCK_BYTES = 2**20
 
@@ -49,14 +48,14 @@ class Manifest:
     """The manifest of one task: a JSON file in a hidden folder beside the output."""
 
     def __init__(self, task: Task, engine_checksum: str, settings: Settings) -> None:
-        self.path = task.output.parent / FOLDER / f"{short_hash(task.output.name, 16)}.json"
+        self.path = manifest_path(task.output)
         self._task = task
         self._engine_checksum = engine_checksum
         self._settings = _normalised_settings(settings) | {"format": task.format}
         self._input = None if is_playlist(task.source) else _path_on_disk(task.source)
 
     def fingerprint_input(self) -> Fingerprint | None:
-        """Call this before processing the input, so that a change during processing makes the output stale."""
+        """Return the input's checksums. Call this before processing, so that a change meanwhile is noticed later."""
         if self._input is None:
             return None
         return Fingerprint(_listing_checksum(self._input), _inode_checksum(self._input), _content_checksum(self._input))
@@ -77,7 +76,7 @@ class Manifest:
             return "it has changed since it was made"
         if record.engine != self._engine_checksum:
             return "it was made with another engine"
-        if record.settings != self._settings:
+        if {"fps": DEFAULT_FPS} | record.settings != {"fps": DEFAULT_FPS} | self._settings:
             return "it was made with other settings"
         if self._input is None:
             return "a camera, URL or playlist cannot be compared with what it gave before"
@@ -105,15 +104,15 @@ class Manifest:
         return True
 
     def _frame_names_match(self, source: Path) -> bool:
-        """`Totals` miss a renamed frame. When a folder of frames gave a folder of PNGs, the PNGs' names reveal it."""
+        """Return whether PNG outputs still have their input frames' names. `Totals` do not reveal a renamed frame."""
         if not (source.is_dir() and self._task.is_folder):
             return True
         return {file.stem for file in files_of(source)} == {file.stem for file in files_of(self._task.output)}
 
     def _read(self) -> _Record | None:
-        """Return None if the manifest is missing or damaged."""
+        """Return the stored record, or None if the manifest is missing or damaged."""
         try:
-            # msgspec's own parser would refuse the name of a background file that is not valid UTF-8.
+            # msgspec's JSON parser would refuse the name of a background file that is not valid UTF-8.
             stored = json.loads(self.path.read_bytes())
             if msgspec.convert(stored, _Versioned).format <= FORMAT:
                 return msgspec.convert(migrate_manifest(stored), _Record)
@@ -123,7 +122,7 @@ class Manifest:
 
 
 def _normalised_settings(settings: Settings) -> dict[str, Any]:
-    """Describe the settings so that those with the same output compare equal, such as the aspects 9:16 and 18:32."""
+    """Return the settings in a form in which equivalent values, such as the aspects 9:16 and 18:32, are equal."""
     background_file = _path_on_disk(settings.background)
     values = {
         "mode": settings.mode,
@@ -141,7 +140,7 @@ def _normalised_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _path_on_disk(name: str | None) -> Path | None:
-    """Return the path of a regular file or a folder. Anything else, such as a pipe, cannot be read twice."""
+    """Return the path of a regular file or a folder, or None for an input such as a pipe."""
     return Path(name) if name and (is_file(name) or is_folder(name)) else None
 
 

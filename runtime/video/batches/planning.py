@@ -1,21 +1,23 @@
-"""Planning a batch: find the inputs under the given paths, and give each one an output path of its own."""
+"""Planning a batch: find the inputs under the given paths, and assign each one a unique output path."""
 
 import hashlib
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import InputError
-from ...images import IMAGE_SUFFIXES, list_images
-from ..reading.discovery import is_image, is_sequence, not_a_plain_file, survey
+from ...images import IMAGE_SUFFIXES
+from ..reading.discovery import have_one_size, is_batch_output, is_image, not_a_plain_file, search_tree
 from ..reading.locations import display_name, is_file, is_folder, is_local, is_url, real_path, stem_of
 from ..settings import Format, Settings
 
 MAX_NAME_BYTES = 255  # This is the limit of nearly every file system.
-TAG_LENGTHS = (8, 16, 64)  # A tag is the start of a hash of the input's path. It makes an output's name unique.
+# To make an output's name unique, a hash of the input's path is appended, as in a-3f9c01d2.mp4. These numbers of
+# hexadecimal digits are tried in turn.
+HASH_LENGTHS = (8, 16, 64)
 
 
 @dataclass(frozen=True)
@@ -39,22 +41,37 @@ class Task:
 
 @dataclass(frozen=True)
 class BatchPlan:
+    """What a batch will do, and what it leaves out.
+
+    Attributes:
+        tasks: One task for each input.
+        errors: Maps each task that is already known to fail to its error message.
+        earlier_videos: The tasks whose input is a folder of images that an earlier run read as a video, although this
+            run does not ask for one. Their outputs are checked, but never written.
+        unsupported: Files in the input folders that look like media, but are not a supported video or image.
+        earlier_outputs: Files and folders in the input folders that another batch wrote.
+    """
+
     tasks: list[Task]
-    errors: dict[Task, str]  # These tasks cannot be done, for the given reasons.
-    ignored: list[Path]  # These files look like media, but are of a kind that is not taken from a folder.
+    errors: dict[Task, str]
+    earlier_videos: set[Task]
+    unsupported: list[Path]
+    earlier_outputs: list[Path]
 
 
-def plan_batch(inputs: Sequence[str], folder: Path, settings: Settings, is_done: Callable[[Task], bool]) -> BatchPlan:
+def plan_batch(inputs: Sequence[str], folder: Path, settings: Settings) -> BatchPlan:
     """List the tasks for `inputs`. A folder tree keeps its structure under the output `folder`.
 
-    A folder of images becomes one task if they are a video's frames, or if `is_done` says that its output as a whole
-    is up to date. Otherwise each image is a photo with a task of its own.
+    Each image is a photo with a separate task. But if the settings ask for a video, a folder that contains images of
+    one size and no video file is a single task.
     """
     # `stems` and `photo_stems` map each input to its preferred output path, relative to `folder` and without a suffix.
     stems: dict[str, Path] = {}
     photo_stems: dict[str, Path] = {}
+    image_folders: dict[str, list[Path]] = {}
     unreadable: dict[str, str] = {}
-    ignored: list[Path] = []
+    unsupported: list[Path] = []
+    earlier_outputs: list[Path] = []
     for given in inputs:
         if not is_local(given):
             stems[given] = Path(stem_of(given))
@@ -62,23 +79,33 @@ def plan_batch(inputs: Sequence[str], folder: Path, settings: Settings, is_done:
         root = Path(given).absolute()
         if real_path(root) == real_path(folder):
             raise InputError(f"In {folder}, outputs could not be told from inputs. Choose another output folder.")
-        found = survey(root, skip=folder)
-        ignored += found.passed_over
-        for path in found.photos_beside_videos:
-            photo_stems.setdefault(_absolute(path), _relative_stem(path, root))
-        for path, problem in found.entries.items():
+        found = search_tree(root, skip=folder)
+        unsupported += found.unsupported
+        earlier_outputs += found.earlier_outputs
+        for image_folder, images in found.images.items():
+            if image_folder in found.inputs:
+                image_folders[_absolute(image_folder)] = images
+            else:  # Images beside a video are always photos.
+                for path in images:
+                    photo_stems.setdefault(_absolute(path), _relative_stem(path, root))
+        for path, problem in found.inputs.items():
             stems.setdefault(_absolute(path), _relative_stem(path, root))
             if problem:
                 unreadable[_absolute(path)] = problem
 
-    # Unreadable inputs are named separately. They get no output, so they must not force a tag on another input.
+    # Unreadable inputs write nothing, so they are kept out of the search for collisions between output names.
     failing = name_outputs({source: stems.pop(source) for source in unreadable}, folder, settings)
+    earlier_videos = set()  # An existing video made from a folder must not be silently redone as photos.
     for task in name_outputs(stems, folder, settings):
-        if is_folder(task.source) and not is_done(task):
-            photos = _photos_in(Path(task.source), settings)
-            if photos:
-                parent = stems.pop(task.source)
-                photo_stems |= {_absolute(path): parent / stem_of(str(path)) for path in photos}
+        photos = image_folders.get(task.source)
+        if not photos:
+            continue
+        if is_batch_output(task.output):
+            if not settings.video_fps:
+                earlier_videos.add(task.source)
+        elif not (settings.video_fps and have_one_size(photos)):
+            parent = stems.pop(task.source)
+            photo_stems |= {_absolute(path): parent / stem_of(str(path)) for path in photos}
     photo_stems = {source: stem for source, stem in photo_stems.items() if source not in stems}
     for source in list(photo_stems):
         if not is_file(source):  # It may be a named pipe, and opening that would block for ever.
@@ -88,19 +115,19 @@ def plan_batch(inputs: Sequence[str], folder: Path, settings: Settings, is_done:
     tasks = name_outputs(stems | photo_stems, folder, settings, photo_stems)
     errors = _conflicts_with_inputs(tasks, {Path(source).parent for source in photo_stems})
     errors |= {task: unreadable[task.source] for task in failing}
-    return BatchPlan(tasks + failing, errors, [path for path in ignored if _absolute(path) not in stems])
+    sources = {task.source for task in tasks}  # A file that a search left out may also have been named as an input.
+    return BatchPlan(
+        tasks + failing,
+        errors,
+        earlier_videos={task for task in tasks if task.source in earlier_videos},
+        unsupported=[path for path in dict.fromkeys(unsupported) if _absolute(path) not in sources],
+        earlier_outputs=[path for path in dict.fromkeys(earlier_outputs) if _absolute(path) not in sources],
+    )
 
 
 def _relative_stem(path: Path, root: Path) -> Path:
     parent = Path() if path == root else path.relative_to(root).parent
     return parent / stem_of(str(path))
-
-
-def _photos_in(folder: Path, settings: Settings) -> list[Path]:
-    """Return the folder's images, or an empty list if they are the frames of a video."""
-    images = list_images(folder)
-    video_wanted = settings.fps is not None or settings.format in ("mp4", "mov", "webm")
-    return [] if is_sequence(images, video_wanted) else images
 
 
 def _absolute(path: Path) -> str:
@@ -123,49 +150,50 @@ def _conflicts_with_inputs(tasks: Sequence[Task], photo_folders: set[Path]) -> d
 def name_outputs(
     stems: Mapping[str, Path], folder: Path, settings: Settings, photos: Collection[str] = ()
 ) -> list[Task]:
-    """Give each input a unique output path. Inputs whose names would collide or be too long get a tag.
+    """Return a task with a unique output path for each input. A name that collides or is too long gets a hash.
 
     Args:
         stems: Maps each input to its preferred output path, relative to `folder` and without a suffix.
         folder: The output folder.
-        settings: They determine the format, and so the suffix.
+        settings: The settings, which determine each output's format and suffix.
         photos: The inputs that are single photos found in a folder. A photo never becomes a video. If it collides with
-            another kind of input, only the photo gets a tag.
+            another kind of input, only the photo's name gets a hash.
     """
     folder = real_path(folder)
 
-    def make_task(source: str, tag_length: int = 0) -> Task:
+    def make_task(source: str, hash_length: int = 0) -> Task:
         output_format = settings.format_for(is_image(source))
         if source in photos and output_format != "jsonl":
             output_format = "png"
         suffix = "" if output_format == "png" and not is_image(source) else f".{output_format}"
         preferred = folder / stems[source]
-        return Task(source, preferred.with_name(_file_name(source, preferred.name, suffix, tag_length)), output_format)
+        return Task(source, preferred.with_name(_file_name(source, preferred.name, suffix, hash_length)), output_format)
 
     tasks = [make_task(source) for source in stems]
-    for tag_length in TAG_LENGTHS:  # A tagged name can collide again, with another input that happens to have it.
+    for hash_length in HASH_LENGTHS:  # A name with a hash may still equal another input's name.
         parents = {_collision_key(parent) for task in tasks for parent in task.output.parents}
         keys = {task.source: _collision_key(task.output) for task in tasks}
         counts = Counter(keys.values())
         counts_without_photos = Counter(key for source, key in keys.items() if source not in photos)
         for index, (source, key) in enumerate(keys.items()):
             count = counts[key] if source in photos else counts_without_photos[key]
-            if count > 1 or key in parents:  # A folder of frames must not be a folder that holds other outputs.
-                tasks[index] = make_task(source, tag_length)
+            # An output also collides with a folder that other outputs go into, since writing it would replace them.
+            if count > 1 or key in parents:
+                tasks[index] = make_task(source, hash_length)
     return tasks
 
 
-def _file_name(source: str, stem: str, suffix: str, tag_length: int) -> str:
-    """Join the stem, tag and suffix. A name that is too long is shortened, and always gets a tag."""
-    if not tag_length and len(os.fsencode(stem + suffix)) > MAX_NAME_BYTES:
-        tag_length = TAG_LENGTHS[0]
-    ending = f"-{_tag(source)[:tag_length]}{suffix}" if tag_length else suffix
+def _file_name(source: str, stem: str, suffix: str, hash_length: int) -> str:
+    """Join the stem, the source's hash and the suffix. A name that is too long is shortened, and always gets a hash."""
+    if not hash_length and len(os.fsencode(stem + suffix)) > MAX_NAME_BYTES:
+        hash_length = HASH_LENGTHS[0]
+    ending = f"-{_hash_source(source)[:hash_length]}{suffix}" if hash_length else suffix
     while len(os.fsencode(stem + ending)) > MAX_NAME_BYTES:
         stem = stem[:-1]
     return stem + ending
 
 
-def _tag(source: str) -> str:
+def _hash_source(source: str) -> str:
     if is_url(source):  # A URL may contain a password. A slow hash makes it hard to guess that from the file name.
         return hashlib.scrypt(os.fsencode(source), salt=b"mam-run", n=2**14, r=8, p=1).hex()
     return short_hash(source)
@@ -177,5 +205,5 @@ def short_hash(text: str, length: int | None = None) -> str:
 
 
 def _collision_key(path: Path) -> str:
-    """Some file systems ignore case and Unicode normalisation, so paths are compared without either."""
+    """Return the path without differences of case or Unicode normalisation, which some file systems ignore."""
     return unicodedata.normalize("NFD", str(path)).casefold()

@@ -11,10 +11,11 @@ from ...backends import Library
 from ...engine import Engine
 from ...errors import MamError, first_line, message_for
 from ...files import BusyError, claim
-from ..job import Progress, no_progress, run
-from ..reading.locations import is_file, is_folder, is_url
-from ..settings import Settings
-from ..writing.target import Target
+from ..job import Progress, kept_despite, no_progress, run
+from ..reading.locations import is_url
+from ..settings import DEFAULT_FPS, Settings
+from ..threads import StopRequest
+from ..writing.target import Target, may_be_live
 from .manifest import Manifest
 from .planning import Task
 
@@ -30,9 +31,10 @@ class Outcome:
         status: "done" if the output was written, "skipped" if it was already up to date, "stale" if it exists but is
             out of date, or "failed".
         message: Why the task is stale or failed. For a task that is done, any warnings, such as audio that was dropped.
-        frames: The number of frames written.
+        frames: The number of frames written. For a failed task, it is the length of the recording that was kept.
         busy: Whether the task failed only because another run is writing the same output.
         damaged_frames: How many of the frames were damaged in the input, and concealed by the decoder.
+        stopped: Whether Ctrl-C ended this recording before its live source ended.
     """
 
     task: Task
@@ -41,11 +43,12 @@ class Outcome:
     frames: int = 0
     busy: bool = False
     damaged_frames: int = 0
+    stopped: bool = False
 
 
 @dataclass(kw_only=True)
 class Worker:
-    """Processes tasks with one engine, which it opens for the first task. A bad input gives a failed `Outcome`."""
+    """Processes tasks with one engine, which it opens for the first task. A bad input has a failed `Outcome`."""
 
     engine_path: Path
     engine_checksum: str
@@ -68,14 +71,26 @@ class Worker:
             return Outcome(task, "skipped")
         if self.overwrite:
             return None
-        if is_file(task.source) or is_folder(task.source):
-            advice = "Add --overwrite to redo it."
-        else:  # The output of a camera, stream or pipe may be the only copy of a recording.
+        if may_be_live(task.source):  # The output may be the only copy of a recording.
             advice = "Move it away, or choose another output folder."
+        else:
+            advice = "Add --overwrite to redo it."
         return Outcome(task, "stale", f"{task.output} is stale: {reason}. {advice}")
 
-    def process(self, task: Task, progress: Progress = no_progress) -> Outcome:
-        """Process one task. This raises only if the engine cannot be opened, which should end the whole batch."""
+    def check_earlier_video(self, task: Task) -> Outcome:
+        """Return the outcome for a folder of images that an earlier run read as a video, and this run would not."""
+        outcome = self.check_existing(task)
+        if outcome and outcome.status != "stale":
+            return outcome
+        return Outcome(
+            task,
+            "stale",
+            f"{task.output} is stale, and was made by reading {task.name} as a video. Add --fps {DEFAULT_FPS} "
+            "--overwrite to redo it that way, or move it away to process the images as photos.",
+        )
+
+    def process(self, task: Task, progress: Progress = no_progress, stop: StopRequest | None = None) -> Outcome:
+        """Process one task. This raises only after Ctrl-C or if the engine cannot be opened, which ends a batch."""
         if self._engine is None:
             self._engine = Engine(self.engine_path, self.device, self.threads, library=self.library)
         try:
@@ -86,11 +101,20 @@ class Worker:
                 manifest = Manifest(task, self.engine_checksum, self.settings)
                 write_manifest = partial(manifest.write, manifest.fingerprint_input())
                 settings = replace(self.settings, format=task.format)
-                target = Target(task.output, task.is_folder, self.overwrite)
-                result = run(task.source, target, self._engine, settings, progress=progress, on_complete=write_manifest)
+                target = Target(task.output, task.is_folder, self.overwrite, may_be_live(task.source))
+                result = run(
+                    task.source,
+                    target,
+                    self._engine,
+                    settings,
+                    progress=progress,
+                    stop=stop,
+                    on_complete=write_manifest,
+                )
         except Exception as error:
             return _failure(task, error)
-        return Outcome(task, "done", " ".join(result.notes), result.frames, damaged_frames=result.damaged_frames)
+        notes = " ".join(result.notes)
+        return Outcome(task, "done", notes, result.frames, damaged_frames=result.damaged_frames, stopped=result.stopped)
 
     def close(self) -> None:
         if self._engine is not None:
@@ -100,7 +124,7 @@ class Worker:
 def run_and_retry_busy(
     process: Callable[[Sequence[Task]], Iterable[Outcome]], tasks: Sequence[Task]
 ) -> Iterator[Outcome]:
-    """Run the tasks, and at the end retry those that another run had locked. This lets two runs share a batch."""
+    """Run the tasks, and at the end retry the ones that another run had locked. This lets two runs share a batch."""
     busy = []
     for outcome in process(tasks):
         if outcome.busy:
@@ -117,4 +141,5 @@ def _failure(task: Task, error: Exception) -> Outcome:
         message = type(error).__name__
     else:
         message = f"{type(error).__name__}: {first_line(error)}"
-    return Outcome(task, "failed", message, busy=isinstance(error, BusyError))
+    kept = kept_despite(error)
+    return Outcome(task, "failed", message, kept.frames, isinstance(error, BusyError), kept.damaged_frames)

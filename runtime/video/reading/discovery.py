@@ -1,5 +1,7 @@
-"""What a folder holds: the inputs in a tree, whether images are frames or photos, and whether any file has changed."""
+"""Finding the inputs in a folder tree, and listing an input's files so that a change can be noticed."""
 
+import hashlib
+import logging
 import os
 import re
 import stat
@@ -8,13 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from ...errors import InputError
-from ...images import IMAGE_SUFFIXES, RAW_SUFFIXES, list_images, resize, visible
-from ...scenes import is_cut
-from .images import is_animation, read_info, read_signature, read_still
-from .locations import PLAYLIST_SUFFIXES, VIDEO_SUFFIXES, has_image_suffix, is_file, real_path
+from ...images import IMAGE_SUFFIXES, RAW_SUFFIXES, list_images, visible
+from .images import is_animation, read_info, read_signature
+from .locations import PLAYLIST_SUFFIXES, VIDEO_SUFFIXES, has_image_suffix, is_file, is_folder, real_path
+
+MANIFEST_FOLDER = ".mam-run"  # In this hidden folder, a batch records how it made each output beside it.
 
 _OTHER_MEDIA_SUFFIXES = (
     RAW_SUFFIXES
@@ -24,79 +25,100 @@ _OTHER_MEDIA_SUFFIXES = (
         ".lrv .m4a .m4s .mka .mp3 .oga .ogg .opus .pfm .psb .r3d .svg .swf .wav .wma .xcf".split()
     )
 )
-# The first bytes of JPEG, PNG, GIF, TIFF, Matroska, AVI, WebP, FLV, MPEG, Ogg, ASF, MP4 and HEIF files.
+# This matches the first bytes of JPEG, PNG, GIF, TIFF, Matroska, AVI, WebP, FLV, MPEG, Ogg, ASF, MP4 and HEIF.
 _MEDIA_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|\x1aE\xdf\xa3|RIFF|FLV\x01|\0\0\x01\xba|OggS|0&\xb2u|....ftyp", re.DOTALL
 )
 _MAX_NAMES_IN_WARNING = 20
-# To tell frames from photos, up to this many pairs of neighbouring images are compared, at this size in pixels.
-_COMPARED_PAIRS = 12
-_COMPARED_SIZE = 256
 
-Listing = list[tuple[str, int, int]]
+Listing = list[tuple[str, int, int]]  # Each file's name, size in bytes, and modification time in nanoseconds.
 
 
 @dataclass
-class Survey:
+class TreeContents:
     """What a search of a folder tree found.
 
     Attributes:
-        entries: Maps each video or folder of images, in order, to None, or to an error message if it cannot be read.
-        photos_beside_videos: The images in folders that also contain videos.
-        passed_over: Files that look like media, but are of a kind that is not taken from a folder.
+        inputs: The videos, and the folders that contain images but no video, in natural order. Each maps to None, or
+            to an error message if it cannot be read.
+        images: Maps each folder that contains images to those images, whether or not it also contains a video.
+        unsupported: Files that look like media, but have no suffix of a supported video or image. Examples are audio,
+            playlists and cameras' raw files.
+        earlier_outputs: The files and folders that a batch wrote. They are in none of the other attributes.
     """
 
-    entries: dict[Path, str | None] = field(default_factory=dict)
-    photos_beside_videos: list[Path] = field(default_factory=list)
-    passed_over: list[Path] = field(default_factory=list)
+    inputs: dict[Path, str | None] = field(default_factory=dict)
+    images: dict[Path, list[Path]] = field(default_factory=dict)
+    unsupported: list[Path] = field(default_factory=list)
+    earlier_outputs: list[Path] = field(default_factory=list)
 
 
 def find_inputs(root: Path) -> list[Path]:
     """List the inputs at a path, and raise an InputError if there is none or if one cannot be read.
 
     Args:
-        root: A file, which is its own only input, or a folder. In a folder tree, the inputs are every video and every
-            folder that contains images but no video.
+        root: A file, which is then the only input, or a folder. In a folder tree, the inputs are every video and every
+            folder that contains images but no video. Outputs of `mam-run` batches are left out, with a warning.
     """
-    entries = survey(root).entries
-    for problem in entries.values():
+    found = search_tree(root)
+    for problem in found.inputs.values():
         if problem:
             raise InputError(problem)
-    return list(entries)
+    for warning in describe_earlier_outputs(found.earlier_outputs):
+        logging.getLogger(__name__).warning(warning)
+    return list(found.inputs)
 
 
-def survey(root: Path, skip: Path | None = None) -> Survey:
-    """Search like `find_inputs`, but record problems instead of raising them. The folder `skip` is not entered."""
+def search_tree(root: Path, skip: Path | None = None) -> TreeContents:
+    """Search like `find_inputs`, but record problems instead of raising them. The file or folder `skip` is left out.
+
+    Outputs of batches count as inputs only if the user asks for them, by naming an output folder with nothing else.
+    """
     try:
         if not stat.S_ISDIR(root.stat().st_mode):
-            return Survey({root: None})
+            return TreeContents({root: None})
     except (FileNotFoundError, ValueError):
-        return Survey({root: f"There is no file or folder at {root}. Check the path."})
+        return TreeContents({root: f"There is no file or folder at {root}. Check the path."})
     except OSError as error:
-        return Survey({root: _unreadable(root, error)})
-    found = Survey()
-    visited = {real_path(skip)} - {real_path(root)} if skip else set()
+        return TreeContents({root: _unreadable(root, error)})
+    found = _search_folders(root, skip, take_outputs=False)
+    if found.earlier_outputs and not found.inputs and _is_within_output_folder(root):
+        found = _search_folders(root, skip, take_outputs=True)
+    if not found.inputs:
+        notes = describe_unsupported(found.unsupported) + describe_earlier_outputs(found.earlier_outputs)
+        found.inputs[root] = " ".join([f"There is no video and no image under {root}. Check the path.", *notes])
+    return found
+
+
+def _search_folders(root: Path, skip: Path | None, take_outputs: bool) -> TreeContents:
+    found = TreeContents()
+    skip = skip and real_path(skip)
+    visited = {skip} - {real_path(root)}
     pending = [root]
     while pending:
         folder = pending.pop()
         resolved = real_path(folder)
-        if resolved not in visited:
-            visited.add(resolved)
-            pending += reversed(_survey_folder(folder, found))
-    if not found.entries:
-        problem = f"There is no video and no image under {root}. Check the path."
-        return Survey({root: " ".join([problem, *describe_passed_over(found.passed_over)])})
+        if resolved in visited:
+            continue
+        visited.add(resolved)
+        try:
+            paths = visible(folder)
+        except OSError as error:
+            found.inputs[folder] = _unreadable(folder, error)
+            continue
+        if skip and skip.parent == resolved:
+            paths = [path for path in paths if path.name != skip.name]
+        if not take_outputs and is_folder(str(folder / MANIFEST_FOLDER)):
+            outputs = dict.fromkeys(filter(is_batch_output, paths))
+            found.earlier_outputs += outputs
+            paths = [path for path in paths if path not in outputs]
+        pending += reversed(_classify(folder, paths, found))
     return found
 
 
-def _survey_folder(folder: Path, found: Survey) -> list[Path]:
-    """Add the files directly in `folder` to `found`, and return its subfolders."""
-    try:
-        paths = visible(folder)
-    except OSError as error:
-        found.entries[folder] = _unreadable(folder, error)
-        return []
-    subfolders, images = [], []
+def _classify(folder: Path, paths: Iterable[Path], found: TreeContents) -> list[Path]:
+    """Add the files among `paths`, which are in `folder`, to `found`. Return the subfolders among them."""
+    subfolders = []
     has_video = False
     for path in paths:
         suffix = path.suffix.lower()
@@ -112,19 +134,33 @@ def _survey_folder(folder: Path, found: Survey) -> list[Path]:
             if not stat.S_ISREG(mode):  # Opening a named pipe would block for ever.
                 problem = f"{path} is not a plain file. Move it away, or name it as an input."
         if is_image(str(path)):
-            images.append(path)
+            found.images.setdefault(folder, []).append(path)
         elif suffix in VIDEO_SUFFIXES or suffix in IMAGE_SUFFIXES:
-            found.entries[path] = problem
+            found.inputs[path] = problem
             has_video = True
         elif problem and _may_be_folder(path):
-            found.entries[path] = problem
+            found.inputs[path] = problem
         elif suffix in _OTHER_MEDIA_SUFFIXES or (not problem and _has_media_signature(path)):
-            found.passed_over.append(path)
-    if has_video:
-        found.photos_beside_videos += images
-    elif images:
-        found.entries[folder] = None
+            found.unsupported.append(path)
+    if folder in found.images and not has_video:
+        found.inputs[folder] = None
     return subfolders
+
+
+def manifest_path(output: Path) -> Path:
+    """Return the path of the file in which a batch records how it made `output`."""
+    return output.parent / MANIFEST_FOLDER / f"{hashlib.sha256(os.fsencode(output.name)).hexdigest()[:16]}.json"
+
+
+def is_batch_output(path: Path) -> bool:
+    """Return whether a batch wrote this file or folder of frames from one input."""
+    # A manifest outlives a deleted output. A folder that has manifests inside it was made later, for separate outputs.
+    return is_file(str(manifest_path(path))) and os.path.lexists(path) and not is_folder(str(path / MANIFEST_FOLDER))
+
+
+def _is_within_output_folder(folder: Path) -> bool:
+    folder = real_path(folder)
+    return any(is_folder(str(path / MANIFEST_FOLDER)) for path in (folder, *folder.parents))
 
 
 def is_image(source: str) -> bool:
@@ -140,7 +176,7 @@ def _has_media_signature(path: Path) -> bool:
 
 
 def _may_be_folder(path: Path) -> bool:
-    """A broken link without a suffix may point to a folder on a disk that is not mounted."""
+    """Return whether an unreadable path may be a folder, such as a link without a suffix to an unmounted disk."""
     try:
         return stat.S_ISLNK(path.lstat().st_mode) and not path.suffix
     except OSError:
@@ -158,14 +194,22 @@ def not_a_plain_file(image: Path | str) -> str:
 
 def describe_other_media(folder: Path) -> list[str]:
     """Return warnings about the media files that are ignored when `folder` is read as a sequence of images."""
-    found = Survey()
-    _survey_folder(folder, found)
-    videos = [path for path in found.entries if path != folder]
-    return describe_passed_over(videos + found.passed_over)
+    found = TreeContents()
+    _classify(folder, visible(folder), found)
+    videos = [path for path in found.inputs if path != folder]
+    return describe_unsupported(videos + found.unsupported)
 
 
-def describe_passed_over(paths: Iterable[Path]) -> list[str]:
-    """Return one warning for each folder, which names the files that were ignored there."""
+def describe_earlier_outputs(paths: Sequence[Path]) -> list[str]:
+    """Return a warning that these outputs of earlier batches were not taken as inputs, or none if there are none."""
+    if not paths:
+        return []
+    others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    return [f"Left out what mam-run wrote earlier: {paths[0]}{others}. Name an output as an input to process it."]
+
+
+def describe_unsupported(paths: Iterable[Path]) -> list[str]:
+    """Return one warning for each folder, which names the media files that were not processed there."""
     by_folder: dict[Path, list[str]] = {}
     for path in dict.fromkeys(paths):
         by_folder.setdefault(path.parent, []).append(path.name)
@@ -179,30 +223,15 @@ def describe_passed_over(paths: Iterable[Path]) -> list[str]:
     return warnings
 
 
-def is_sequence(files: Sequence[Path], video_wanted: bool = False) -> bool:
-    """Return whether these images are the frames of one video, rather than unrelated photos.
-
-    Frames have one size and numbered names, have no camera metadata, and mostly look like their neighbours. With
-    `video_wanted`, having one size is enough. Unreadable files are ignored here, and fail when they are processed.
-    """
-    readable, sizes = [], set()
-    for path in filter(Path.is_file, files):
+def have_one_size(images: Iterable[Path]) -> bool:
+    """Return whether the images fit into one video. Unreadable files are ignored here, and fail when processed."""
+    sizes = set()
+    for path in filter(Path.is_file, images):
         with suppress(InputError, OSError):
-            info = read_info(path)
-            readable.append(path)
-            sizes.add(info.size)
-            looks_like_photo = info.from_camera or not re.search(r"\d", path.stem)
-            if len(sizes) > 1 or (looks_like_photo and not video_wanted):
-                return False
-    if video_wanted or not readable:
-        return True
-    pair_count = len(readable) - 1
-    cuts = []
-    for index in np.linspace(0, pair_count - 1, min(pair_count, _COMPARED_PAIRS)).round().astype(int):
-        with suppress(InputError, OSError):
-            pair = [resize(read_still(path), _COMPARED_SIZE, _COMPARED_SIZE) for path in readable[index : index + 2]]
-            cuts.append(is_cut(*pair))
-    return sum(cuts) < len(cuts) / 2
+            sizes.add(read_info(path).size)
+        if len(sizes) > 1:
+            return False
+    return True
 
 
 def files_of(path: Path) -> list[Path]:
@@ -219,5 +248,5 @@ def stats_of(path: Path) -> list[tuple[str, os.stat_result]]:
 
 
 def listing_of(path: Path) -> Listing:
-    """Return each file's name, size and modification time. `cp -a` preserves all three, and an edit does not."""
+    """Return each file's name, size and modification time. These survive `cp -a`, but not an edit."""
     return [(name, status.st_size, status.st_mtime_ns) for name, status in stats_of(path)]
