@@ -18,6 +18,7 @@ from runtime.backends.cpu import usable_cores
 from runtime.command import print_table
 from runtime.errors import require
 from runtime.images import decode, resize
+from runtime.streams import show
 from runtime.video.reading import read_still
 from runtime.video.threads import prefetch
 
@@ -228,14 +229,14 @@ def print_scores(results: list[dict[str, Any]]) -> None:
     several = len(results) > 1
     for number, result in enumerate(results, 1):
         name = f"{result['name']}, refined" if result["refined"] else result["name"]
-        print(f"({number}) {name}" if several else name)
+        show(f"({number}) {name}" if several else name)
     rows = [row for name in results[0]["videos"] for row in _rows(name, [each["videos"][name] for each in results])]
     rows += _rows(f"All ({results[0]['frames']} frames)", results)
     print_table("", ["Video", *([""] if several else []), *MEASURES.values()], rows)
     for result in results:
         if motion := result.get("motion"):
             figures = ", ".join(f"{label} {motion[key]:.4f}" for key, label in MEASURES.items() if key in motion)
-            print(f"Motion head of {result['name']}, on {motion['frames']} pairs of frames: {figures}")
+            show(f"Motion head of {result['name']}, on {motion['frames']} pairs of frames: {figures}")
 
 
 def _rows(title: str, scores: list[dict[str, Any]]) -> list[list[str]]:

@@ -35,7 +35,7 @@ def print_speed(result: dict[str, Any]) -> None:
     for failure in result.get("not_run", ()):
         when = f" at batch {failure['batch']}" if failure["batch"] > 1 else ""
         cause = textwrap.fill(f"Not run{when}: {failure['cause']}", CAUSE_WIDTH)
-        lines.append({"": f"{failure['name']}\n{textwrap.indent(cause, '  ')}"})
+        lines += [{"": line} for line in [failure["name"], *textwrap.indent(cause, "  ").splitlines()]]
     lines.append(
         {
             "": "Paper (published, not measured here)",

@@ -7,6 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from runtime.command import FIELDS_AS_OPTIONS, POSITIONAL, SEVERAL_VALUES, Command, say
+from runtime.streams import show
 
 from .options import Options
 
@@ -22,8 +23,8 @@ def export_main(*, options: Annotated[Options, FIELDS_AS_OPTIONS] = _DEFAULTS) -
     for file in report.files:
         print(file)
     for name, cause in report.not_written.items():
-        print(f"Did not write {Path(options.out, name)}. {cause}")
-    print(f"Wrote {Path(options.out, 'model.json')}")
+        show(f"Did not write {Path(options.out, name)}. {cause}")
+    show(f"Wrote {Path(options.out, 'model.json')}")
 
 
 @Command

@@ -14,6 +14,7 @@ from typing import Any
 from runtime.errors import AccuracyError, BackendError, InputError, MamError
 from runtime.files import StrPath, atomic, cache_folder
 from runtime.spec import REPORT_FORMAT, Spec, load_report
+from runtime.streams import printable
 
 NON_COMMERCIAL = "Not for commercial use: these are the shipped weights, or were fine-tuned from or taught by them."
 OPSET = 20  # This is the newest ONNX opset that TensorRT 10.3 reads.
@@ -90,7 +91,7 @@ class OutputFile:
 
     def __str__(self) -> str:
         notes = [f"checked: {note}" for note in self.checked] + [f"not checked: {note}" for note in self.unchecked]
-        return "\n  ".join([f"Wrote {self.path}", *self.facts, *notes])
+        return "\n  ".join(map(printable, [f"Wrote {self.path}", *self.facts, *notes]))
 
 
 @dataclass

@@ -11,10 +11,9 @@ from runtime.arrays import HostMemory
 from runtime.scenes import is_cut
 from runtime.spec import Spec
 from runtime.video.job import process
-from runtime.video.reading.discovery import is_sequence
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
-from .helpers import ball, noise, write_image
+from .helpers import ball, noise
 from .stand_ins import discs, fake_engine
 from .videos import write_video
 
@@ -70,14 +69,6 @@ def test_boxes_flag_the_cut_and_neither_the_fade_nor_the_pan_before_it(tmp_path)
     process(write_video(tmp_path / "in.mp4", frames), tmp_path / "out.jsonl", fake_engine())
     lines = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert [line["frame"] for line in lines if line["cut"]] == [13]
-
-
-def test_the_frames_of_a_fast_pan_are_a_video_and_dark_photos_are_not(tmp_path):
-    files = [tmp_path / f"{t}.png" for t in range(4)]
-    for is_pan in (True, False):
-        for t, path in enumerate(files):
-            write_image(path, scene(0, 24 * t) if is_pan else scene(t) // 9)
-        assert is_sequence(files) == is_pan
 
 
 def shot(number, length):

@@ -210,7 +210,7 @@ def test_ctrl_c_leaves_nothing(toy, long_video, tmp_path, stop):
     command = [BIN / "mam-run", long_video, "--engine", toy, "-o", tmp_path / "a.mp4"]
     restore = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=restore) as run:
-        while run.poll() is None and not list(tmp_path.glob("*/draft")):
+        while run.poll() is None and not list(tmp_path.glob("*/unfinished")):
             time.sleep(0.01)
         run.send_signal(stop)
         assert (run.communicate(timeout=60)[1], run.returncode) == ("Interrupted.\n", 130)

@@ -13,16 +13,14 @@ import numpy as np
 
 from ...errors import InputError
 from ..frame import FULL, RGB, Frame, planes
-from ..settings import Settings
+from ..settings import DEFAULT_FPS, Settings
 from ..threads import StopCheck, run_or_abandon
 from .audio import Audio, AudioFormat, frame_first
 from .container_reader import ContainerReader
-from .discovery import Listing, describe_other_media, files_of, is_sequence, listing_of, not_a_plain_file
+from .discovery import Listing, describe_other_media, files_of, listing_of, not_a_plain_file
 from .excerpt import Excerpt
 from .images import is_animation, is_image_file, read_animation, read_info, read_still
 from .locations import display_name, is_file, is_folder
-
-DEFAULT_FRAME_RATE = 25  # For inputs that declare none.
 
 Items = Generator[Frame | Audio, None, None]
 
@@ -70,7 +68,7 @@ def open_input(
     """
 
     def header_then_items() -> Generator[Header | Frame | Audio, None, None]:
-        with Source(name, settings.fps, gpu) as source:
+        with Source(name, settings.video_fps, gpu) as source:
             source.limit_to(settings.start, settings.duration)
             items = frame_first(source.read(settings.keeps_audio), source.live, scratch)
             first = cast(Frame, next(items))
@@ -100,7 +98,7 @@ class Source:
         self._location, self.name = location, display_name(location)
         self._listing = self._list_files()
         self._excerpt: Excerpt | None = None
-        rate = Fraction(fps or DEFAULT_FRAME_RATE).limit_denominator(1001)
+        rate = Fraction(fps or DEFAULT_FPS).limit_denominator(1001)
         self._reader: ContainerReader | _ImageReader
         if is_folder(location) or (is_file(location) and is_image_file(Path(location))):
             self._reader = _ImageReader(Path(location), rate, video_wanted=fps is not None)
@@ -239,7 +237,7 @@ class _ImageReader:
             pts += duration
 
     def _read_files(self) -> Generator[Frame, None, None]:
-        are_photos = self._is_folder and not is_sequence(self._files, self._video_wanted)
+        are_photos = self._is_folder and not self._video_wanted
         for index in range(self._first_index, len(self._files)):
             path = self._files[index]
             if self._is_folder and is_animation(path):

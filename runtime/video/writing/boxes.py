@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from ...files import print_now
 from ...images import to_frame_size
+from ...streams import print_now
 from ..stages import MappedFrame
 from .sinks import PeriodicSync, Sink
 
