@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from export.options import Options
 from export.pipeline import export_model
+from runtime.backends import onnxruntime, openvino
 from runtime.cuda.driver import has_gpu
 
 from . import helpers
@@ -20,6 +21,8 @@ def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
+        for module in (onnxruntime.sessions, openvino):
+            module.usable_cores = lambda: 1
 
 
 def pytest_runtest_setup(item):

@@ -124,7 +124,7 @@ def test_fp16_stays_finite_where_activations_pass_its_range(tmp_path, small_ckpt
     with np.errstate(over="ignore"), pytest.raises(AccuracyError, match="not finite"):
         simulated(to_half(model, []), report.spec)(clips)
     with pytest.raises(AccuracyError, match="cannot mix precisions"):
-        pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path, fp16=True, size=32, backend="torch"))
+        pipeline.export_model(Options(tmp_path / "loud.pth", tmp_path / "pt2", fp16=True, size=32, backend="torch"))
 
 
 def test_fp16_rounding_that_misses_parity_falls_back_to_fp32(small_ckpt, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """What an export and a build do with a GPU's results. The GPU is fake, so these tests say nothing about a real one.
 
-TensorRT-RTX really builds each plan. A fake back end then runs the ONNX file that it came from, on the CPU.
+A fake back end runs the ONNX file that a plan came from, on the CPU. A build takes seconds, so the plan itself is only
+its metadata, except in the tests that use `real_builder`.
 """
 
 import json
@@ -21,6 +22,7 @@ from export.build import build
 from export.cross_check import Case, ask_polygraphy, make_case, polygraphy_environment
 from export.onnx_files import engine_file
 from export.options import Options
+from export.plan_log import LayerTypes
 from export.verify import reference_engine
 from runtime import AccuracyError, BackendError, Engine
 from runtime.backends.cpu import CpuRunner
@@ -72,10 +74,20 @@ class FakeGpu:
         return backend
 
 
+def build_only_metadata(builder, graph, spec, stock):
+    return plan.Plan(spec.dumps().encode(), spec, None, None, LayerTypes({}, []), LayerTypes({}, []), has_checksum=True)
+
+
+@pytest.fixture
+def real_builder(gpu, monkeypatch, build_with_tensorrt=plan._build):
+    monkeypatch.setattr(plan, "_build", build_with_tensorrt)
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     fake = FakeGpu()
     monkeypatch.setattr(plan, "Device", lambda index: fake)
+    monkeypatch.setattr(plan, "_build", build_only_metadata)
     monkeypatch.setattr(verify, "open_unverified", fake.open)
     monkeypatch.setattr(cross_check, "run_polygraphy", lambda *_: "the GPU is fake")  # This saves a process.
     return fake
@@ -109,7 +121,7 @@ def test_a_plan_that_misses_is_rebuilt_with_more_in_fp32_up_to_the_whole_network
     gpu.plan_faults = [wrong_maps, overflow, wrong_maps]
     onnx_file, plan_file = export(fp16=True).files
     assert onnx_file.details["widened"] == ["the memory read", "the decoder", "the rest of the network"]
-    assert plan_file.details["convolutions"] == {"fp32": 52}
+    assert len(onnx_file.details["kept_in_fp32"]) == 52
     sizes = [len(source) for source in gpu.plan_sources]
     assert sizes == sorted(set(sizes))
     assert (tmp_path / "model.onnx").read_bytes() == gpu.plan_sources[3]
@@ -133,7 +145,7 @@ def test_a_plan_that_always_misses_costs_neither_the_fp16_file_nor_the_earlier_p
 
 
 @pytest.mark.parametrize(("architecture", "cause"), [(75, "no FP32 matrix product"), (89, "The GPU is full")])
-def test_a_miss_stands_if_the_fallback_cannot_be_verified(gpu, export, tmp_path, architecture, cause):
+def test_a_miss_stands_if_the_fallback_cannot_be_verified(gpu, real_builder, export, tmp_path, architecture, cause):
     gpu.architecture, gpu.plan_faults = architecture, [wrong_maps, UnavailableError("The GPU is full.")]
     with pytest.raises(AccuracyError, match=f"too far.*fallback could not be verified.*{cause}"):
         export(fp16=True)
@@ -147,7 +159,7 @@ def test_without_a_plan_onnx_runtime_decides_on_the_fallback(gpu, export):
     assert onnx_file.details["widened"] == ["the memory read"]
 
 
-def test_an_int8_plan_that_misses_is_rebuilt_too(gpu, export, data_set, tmp_path):
+def test_an_int8_plan_that_misses_is_rebuilt_too(gpu, real_builder, export, data_set, tmp_path):
     gpu.plan_faults = [wrong_maps]
     _, source, plan_file = export(int8=True, calib=[data_set], tolerance=1).files
     assert source.details["widened"] == ["the memory read"]
@@ -243,7 +255,7 @@ def test_a_plan_that_opens_and_then_crashes_is_a_failure_on_such_a_gpu_too(gpu, 
         build(toy, tmp_path / "m.plan")
 
 
-def test_turing_gets_an_fp16_plan_for_itself_and_no_fp32_plan(gpu, export, tmp_path):
+def test_turing_gets_an_fp16_plan_for_itself_and_no_fp32_plan(gpu, real_builder, export, tmp_path):
     gpu.architecture = 75
     assert "no FP32 matrix product on Turing" in export().not_written["model.plan"]
     assert export(fp16=True).files[1].details["built_for"] == "sm75"

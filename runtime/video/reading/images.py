@@ -52,13 +52,11 @@ class ImageInfo:
 
     Attributes:
         size: The width and height once the image is upright.
-        from_camera: Whether the metadata has a camera model or an exposure time.
         pages: The number of images in a TIFF or HEIF file.
         dpi: The horizontal and vertical print resolution once the image is upright, if the file has one.
     """
 
     size: tuple[int, int]
-    from_camera: bool = False
     pages: int = 1
     dpi: tuple[float, float] | None = None
 
@@ -123,7 +121,6 @@ def read_info(path: Path) -> ImageInfo:
             orientation = page.tags.valueof(ExifTags.Base.Orientation)
             return ImageInfo(
                 size=_upright((page.imagewidth, page.imagelength), orientation),
-                from_camera=ExifTags.Base.Model in page.tags,
                 pages=count_pages(file),
                 dpi=_upright_dpi(None, [page.tags.valueof(tag) for tag in _RESOLUTION_TAGS], orientation),
             )
@@ -144,7 +141,6 @@ def _info_of(image: Image.Image) -> ImageInfo:
     orientation = exif.get(ExifTags.Base.Orientation)
     return ImageInfo(
         size=_upright(image.size, orientation),
-        from_camera=ExifTags.Base.Model in exif or ExifTags.Base.ExposureTime in exif.get_ifd(ExifTags.IFD.Exif),
         pages=getattr(image, "n_frames", 1) if image.format == "HEIF" else 1,
         dpi=_upright_dpi(image.info.get("dpi"), [exif.get(tag) for tag in _RESOLUTION_TAGS], orientation),
     )
