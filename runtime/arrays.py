@@ -26,7 +26,7 @@ class DLPackArray(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 
-Pixels = DLPackArray | ArrayLike  # These may be in either memory, so the type of their maps is not known statically.
+Pixels = DLPackArray | ArrayLike  # These may be in either memory, so their maps have no static type.
 
 
 class Memory(Protocol):
@@ -41,7 +41,7 @@ class Memory(Protocol):
     def zero(self, target: Any) -> None: ...
 
     def read_rows(self, frames: Any, count: int) -> np.ndarray:
-        """Copy the `middle_rows` of frames (N, S, S, 3) to a host array (N, count, S, 3)."""
+        """Copy the `middle_rows` of frames (N, height, width, 3) to a host array (N, count, width, 3)."""
 
 
 class HostMemory:
@@ -59,7 +59,7 @@ class HostMemory:
 
 
 def middle_rows(height: int, count: int) -> np.ndarray:
-    """The index of the middle row in each of `count` equal horizontal bands."""
+    """Return the index of the middle row in each of `count` equal horizontal bands."""
     return (2 * np.arange(count) + 1) * height // (2 * count)
 
 

@@ -1,4 +1,4 @@
-"""Splitting a shot into the clips that a clip engine takes."""
+"""Splitting a shot, which is the frames between two scene cuts, into the four-frame clips that an engine takes."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -10,7 +10,10 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Clip(Generic[Item]):
-    """Four frames. The first `kept` of them take their maps from this clip, and the rest from the next one."""
+    """The four frames of one run of the engine.
+
+    Only the first `kept` of the run's maps are used. The other frames are padding, or are in the next clip too.
+    """
 
     frames: list[Item]
     kept: int
@@ -22,8 +25,8 @@ class ClipSplitter(Generic[Item]):
 
     The last clip's maps replace earlier ones, so a clip is returned only once the four frames after it have arrived.
 
-    `for_pairs` is for motion maps. Each clip then starts on the last frame of the previous one, so that every pair of
-    neighbouring frames lies within one clip, and `kept` counts pairs.
+    Set `for_pairs` for motion maps, of which there is one for each pair of neighbouring frames. Each clip then starts
+    on the last frame of the previous clip, so that every pair lies within one clip, and `kept` counts pairs.
     """
 
     def __init__(self, for_pairs: bool = False) -> None:
@@ -53,5 +56,8 @@ class ClipSplitter(Generic[Item]):
 
 
 def padded(frames: list[Item]) -> list[Item]:
-    """Repeat the last frame to fill a clip. No map changes, because a clip's last frame is its own successor anyway."""
+    """Repeat the last frame to fill a clip.
+
+    This changes no map, because the network uses a clip's last frame in place of the missing next frame anyway.
+    """
     return frames + frames[-1:] * (CLIP_FRAMES - len(frames))

@@ -1,4 +1,8 @@
-"""`Engine`: from clips or a stream of frames to saliency maps."""
+"""`Engine`: from clips or a stream of frames to saliency maps.
+
+In shapes, B is the number of clips, S is the side of the network's input (`Engine.spec.size`), and H and W are the
+height and width of a frame.
+"""
 
 import math
 import os
@@ -112,6 +116,8 @@ class Engine:
     def stream(self, frames: Iterable[Any], *, refine: bool = False) -> Iterator[Any]:
         """Compute the saliency maps of a video lazily, in constant memory.
 
+        Bars or a still page around the footage are left out: the network does not see them, and their map is zero.
+
         Args:
             frames: uint8 RGB frames (H, W, 3) of any size, all in host memory or all on the GPU. A frame's memory may
                 be reused as soon as the next frame is asked for.
@@ -135,7 +141,8 @@ class Engine:
             frames: uint8 RGB frames (H, W, 3) of any size, as for `stream`.
 
         Returns:
-            One float32 map (H, W) in [0, 1] for each frame, in order. The last frame's is all zeros.
+            One float32 map (H, W) in [0, 1] for each frame, in order. The last frame has no next frame, so its map is
+            all zeros.
         """
         self.spec.require_motion()
         return self._live("motion", refine=False).run(frames)
@@ -160,7 +167,7 @@ class Engine:
         return saliency
 
     def _live(self, output: str, refine: bool) -> "Live":
-        from .live import Live  # It needs OpenCV, which takes longer to import than all the rest.
+        from .live import Live  # It needs OpenCV, which is slow to import, so import it only when needed.
 
         return Live(self.session, output, refine)
 

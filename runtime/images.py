@@ -20,18 +20,19 @@ _SYSTEM_FOLDERS = frozenset(
     "system volume information".split("|")
 )
 
-# Interpolation can exceed 1 by a rounding error. Clipping the small map to this is much cheaper than at full size.
+# Interpolation can exceed 1 by a rounding error. Clipping a map to this value before it is enlarged prevents that, and
+# is much cheaper than clipping the enlarged map.
 _JUST_BELOW_ONE = np.float32(1 - 2**-21)
 
 
 def natural_key(path: Path) -> tuple[list[int | str], str]:
-    """A sort key that puts frame2 before frame10."""
+    """Return a sort key that puts frame2 before frame10."""
     parts = re.split(r"(\d+)", str(path).casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
 
 
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries in natural order, without system folders and hidden files such as macOS's `._0001.jpg`."""
+    """List a folder in natural order, without system folders and hidden files such as macOS's `._0001.jpg`."""
     entries = (path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in _SYSTEM_FOLDERS)
     return sorted(entries, key=natural_key)
 

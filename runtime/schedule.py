@@ -1,9 +1,14 @@
-"""Scheduling an engine's runs, for a batch of clips and for frames that arrive one by one."""
+"""Scheduling an engine's runs, for a batch of clips and for frames that arrive one by one.
+
+There are two kinds of engine. A clip engine takes four frames in each run, and returns their maps. A stream engine
+takes one frame in each run, and keeps the features of earlier frames in state tensors.
+
+In shapes, B is the number of clips, T is the number of maps for each clip, and S is the side of the network's input.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -12,20 +17,20 @@ from .arrays import Array, Memory
 from .clips import CLIP_FRAMES, Clip, ClipSplitter
 from .session import Session, Wait
 
-Tag = TypeVar("Tag")  # Any value of the caller's that goes in with a frame or clip, and comes back with its result.
+Tag = TypeVar("Tag")  # A label that the caller passes with a frame or clip, and gets back with its result.
 
 
 class Mapper(Protocol[Tag]):
-    """Turns the frames of a video into maps at the network's size, in order.
+    """Turns the frames of one video into maps at the network's size, in order, with either kind of engine.
 
-    The methods work while their results are iterated, so read each result to its end before the next call.
+    The methods do their work only while their results are iterated, so exhaust each result before the next call.
     """
 
     def push(self, frame: Any, tag: Tag, after_cut: bool = False, /) -> Iterator[tuple[Tag, Any]]:
-        """Take a frame (S, S, 3), and give the maps that are now complete. No map depends on frames across a cut."""
+        """Take a frame (S, S, 3), and yield the maps that are now complete. No map depends on frames across a cut."""
 
     def flush(self) -> Iterator[tuple[Tag, Any]]:
-        """Give the remaining maps. The next frame starts a new video."""
+        """Yield the remaining maps. The next frame starts a new video."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,8 @@ class Scheduler:
         for start in range(0, len(clips), spec.max_batch):
             batch = slice(start, start + spec.max_batch)
             waits.append(self.session.submit({"clips": clips[batch]}, {self.output: maps[batch]}))
-            # Few clips have a cut, so search while the GPU runs them all, and afterwards run those few again.
+            # With key frames, all frames of a clip use the deep features of one of them, so a cut gives wrong maps.
+            # Few clips have a cut, so search while the GPU runs all clips, and afterwards run only those clips again.
             if spec.has_key_frames:
                 cuts += self._find_cuts(clips[batch])
         for wait in waits:
@@ -59,7 +65,7 @@ class Scheduler:
         self._run_as_videos(clips, {index: flags for index, flags in enumerate(cuts) if any(flags)}, maps)
 
     def start(self, clips: Sequence[Sequence[Array]]) -> tuple[Wait, Array]:
-        """Start one run on clips of four frames each. The maps (B, T, S, S) are complete after the wait."""
+        """Start one run on clips of four frames each. Return a function that waits, and the maps that it fills."""
         spec = self.session.spec
         with self.session.use():
             pixels = self.memory.empty(spec.inputs["clips"].at(len(clips)), np.uint8)
@@ -79,13 +85,12 @@ class Scheduler:
 
     def _find_cuts(self, clips: Array) -> list[list[bool]]:
         """For each clip, whether there is a cut between each pair of neighbouring frames."""
-        from . import scenes  # It needs OpenCV, which takes longer to import than all the rest.
+        from . import scenes  # It needs OpenCV, which is slow to import, so import it only when needed.
 
         frames = clips.reshape((len(clips) * CLIP_FRAMES, *clips.shape[2:]))
         with self.session.use():
-            thumbnails = scenes.read_thumbnails(frames, self.memory)
-        by_clip = (thumbnails[start : start + CLIP_FRAMES] for start in range(0, len(frames), CLIP_FRAMES))
-        return [[scenes.is_cut_between_thumbnails(*pair) for pair in pairwise(clip)] for clip in by_clip]
+            rows = self.memory.read_rows(frames, scenes.THUMBNAIL_SIDE)  # Only these rows are downloaded from a GPU.
+        return [scenes.find_cuts(rows[start : start + CLIP_FRAMES]) for start in range(0, len(rows), CLIP_FRAMES)]
 
     def _run_as_videos(self, clips: Array, cuts: dict[int, list[bool]], maps: Array) -> None:
         """Fill the maps of some clips by running each as a video. `cuts` maps their indices to their cut flags."""
@@ -94,7 +99,7 @@ class Scheduler:
             parts.append(result)
             if len(parts) == CLIP_FRAMES:
                 with self.session.use():
-                    # A video's last frame has a motion map, but a clip's does not, so the slice drops it.
+                    # A mapper yields four motion maps for four frames, but a clip has three, so drop the last.
                     self.memory.concatenate(parts[: maps.shape[1]], _item(maps, index))
                 parts = []
 
@@ -115,7 +120,7 @@ class ClipQueue(Generic[Tag]):
         self._in_flight: deque[tuple[Wait, Array, Sequence[Tag]]] = deque()
 
     def push(self, clip: Sequence[Array], tag: Tag) -> Iterator[tuple[Tag, Any]]:
-        """Give the maps (T, S, S) of the clips that are now complete, each with its tag."""
+        """Yield the maps (T, S, S) of the clips that are now complete, each with its tag."""
         self._batch.append((clip, tag))
         if len(self._batch) == self._schedule.session.spec.max_batch:
             yield from self._start_batch()
@@ -165,20 +170,23 @@ class _ClipMapper(Generic[Tag]):
         for clip, maps in done:
             tags = [tag for _, tag in clip.frames]
             yield from zip(tags[: clip.kept], _items(maps), strict=False)
-            if self._is_motion and clip.ends_shot:
+            if self._is_motion and clip.ends_shot:  # A shot's last frame has no next frame, so its motion is zero.
                 yield tags[-1], self._schedule.zero_map()
 
 
 class _StreamMapper(Generic[Tag]):
-    """The `Mapper` for a stream engine. Each step encodes one frame, and decodes an earlier one from saved features."""
+    """The `Mapper` for a stream engine. Each step encodes one frame, and decodes an earlier one from saved features.
+
+    When the input `frame` is frame t+1, the state tensors `before` and `current` hold the features of frames t-1 and t,
+    and `next` receives those of frame t+1. That step outputs the saliency of frame t and the motion from t-1 to t.
+    """
 
     def __init__(self, schedule: Scheduler) -> None:
         self._schedule = schedule
-        self._delay = 2 if schedule.output == "motion" else 1  # The steps until a frame's map is decoded.
+        self._delay = 2 if schedule.output == "motion" else 1  # A frame's map is decoded this many steps later.
         with schedule.session.use() as backend:
-            self._states = [
-                backend.new_state() for _ in range(3)
-            ]  # A ring buffer with the last three frames' features.
+            # This ring buffer holds the features of the last three frames.
+            self._states = [backend.new_state() for _ in range(3)]
         self._waiting: deque[Tag] = deque()
         self._last_frame: Array | None = None
         self._steps = 0
@@ -192,10 +200,11 @@ class _StreamMapper(Generic[Tag]):
 
     def flush(self) -> Iterator[tuple[Tag, Array]]:
         if self._last_frame is not None:
-            yield from self._step(self._last_frame)  # The last frame is its own successor.
+            # A frame's map needs the next frame. The last frame has none, so it is run again to stand in for one.
+            yield from self._step(self._last_frame)
         self._last_frame = None
         self._steps = 0
-        if self._waiting:  # Only the last frame's motion map is left, and that frame has nothing to move towards.
+        if self._waiting:  # Only the last frame's motion map is left. It is zero, as there is no next frame.
             yield self._waiting.popleft(), self._schedule.zero_map()
 
     def _step(self, pixels: Array) -> Iterator[tuple[Tag, Array]]:

@@ -1,4 +1,4 @@
-"""A back end that many threads may use, and that any of them may close."""
+"""`Session` wraps a back end (the library that runs the network), so that any thread may use it or close it."""
 
 import threading
 import weakref
@@ -60,7 +60,7 @@ class Session:
                 self._idle.notify_all()
 
     def memory_of(self, pixels: object) -> Memory:
-        """The memory that holds `pixels`. Their maps are allocated there too."""
+        """Return the `Memory`, host or GPU, that holds `pixels`. Their maps are allocated there too."""
         if not is_gpu_array(pixels):
             return HostMemory()
         if isinstance(self._backend, CudaRunner):
@@ -68,8 +68,9 @@ class Session:
         raise InputError('The pixels are on a GPU and the engine on the CPU. Copy them, or pass device="cuda".')
 
     def submit(self, inputs: dict[str, Array], outputs: dict[str, Array]) -> Wait:
-        """Start a run. The returned function waits until `outputs` are filled, and fails if they are not finite."""
+        """Start a run. The returned function waits until `outputs` are filled, and raises if they are not finite."""
         batch_size = len(next(iter(inputs.values())))
+        # The network's small `check` output summarises its maps, so a NaN is noticed without downloading them.
         check = np.empty(self.spec.outputs["check"].at(batch_size), np.float32)
         with self.use() as backend:
             finish = backend.submit(inputs, {**outputs, "check": check})

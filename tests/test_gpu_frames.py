@@ -8,6 +8,7 @@ from runtime.cuda.array import DeviceArray
 from runtime.images import resize
 from runtime.live import HostResizer, resizer_for
 from runtime.spec import Spec
+from runtime.views import Region
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
 from .helpers import ball, noise
@@ -33,14 +34,15 @@ def test_both_resizes_match_opencv(fake, shape):
     frame = noise(*shape)
     with on_fake(fake, CLIP) as engine:
         memory = engine.backend.memory
-        pixels, frame_shape = resizer_for(memory).to_network(GpuArray(fake, frame), 288)
-        assert frame_shape == shape
+        view = resizer_for(memory).view(GpuArray(fake, frame))
+        pixels = resizer_for(memory).to_network(view, Region.whole(shape), 288)
+        assert view.shape == shape
         assert np.abs(to_host(pixels).astype(int) - resize(frame, 288, 288)).max() <= 1
         small = memory.empty((288, 288))
         values = noise(288, 288)[..., 0] / np.float32(255)
         to_host(small, copy=False)[:] = values
         np.testing.assert_allclose(
-            to_host(resizer_for(memory).to_frame(small, shape)), resize(values, *shape), atol=1e-4
+            to_host(resizer_for(memory).to_frame(small, Region.whole(shape), shape)), resize(values, *shape), atol=1e-4
         )
 
 
@@ -48,18 +50,20 @@ def test_both_resizes_match_opencv(fake, shape):
 def test_a_frame_may_have_any_strides(fake, layout):
     bgra = np.random.default_rng(0).integers(0, 256, (50, 71, 4), np.uint8)
     with on_fake(fake, CLIP) as engine:
-        pixels, _ = resizer_for(engine.backend.memory).to_network(GpuArray(fake, bgra, LAYOUTS[layout]), 32)
+        resizer = resizer_for(engine.backend.memory)
+        view = resizer.view(GpuArray(fake, bgra, LAYOUTS[layout]))
+        pixels = resizer.to_network(view, Region.whole(view.shape), 32)
         assert np.abs(to_host(pixels).astype(int) - resize(LAYOUTS[layout](bgra), 32, 32)).max() <= 1
 
 
 @pytest.mark.parametrize("fake", range(2), indirect=True)
 @pytest.mark.parametrize("call", ["stream", "stream_motion"])
 @pytest.mark.parametrize("spec", [CLIP, STREAM])
-def test_gpu_frames_give_gpu_maps_and_stay_off_the_host(fake, spec, call):
+def test_gpu_frames_give_gpu_maps_and_only_a_sample_of_each_is_downloaded(fake, spec, call):
     frames = [noise(40 + t, 90 - t, seed=t) for t in range(19)]
     with on_fake(fake, spec) as engine:
         maps = list(getattr(engine, call)(GpuArray(fake, frame) for frame in frames))
-    assert fake.host_bytes <= 20 * 4 * spec.outputs["check"].shape[1]
+    assert fake.host_bytes <= 19 * 128 * 128 * 3 + 20 * 4 * spec.outputs["check"].shape[1]
     for result, expected in zip(maps, getattr(on_cpu(spec), call)(frames), strict=True):
         assert isinstance(result, DeviceArray)
         np.testing.assert_allclose(to_host(result), expected, atol=2.01 / 255)
@@ -142,6 +146,6 @@ def test_a_resized_host_map_never_exceeds_one(seed):
     rng = np.random.default_rng(seed)
     saturated = np.minimum(rng.random((64, 64), np.float32) * 9, 1)
     shape = tuple(rng.integers(1, 900, 2))
-    result = HostResizer().to_frame(saturated, shape)
+    result = HostResizer().to_frame(saturated, Region.whole(shape), shape)
     assert result.max() <= 1
     np.testing.assert_allclose(result, resize(saturated, *shape), atol=1e-6)

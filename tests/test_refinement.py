@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from runtime.refinement.crop_pass import RegionTracker
-from runtime.refinement.regions import Crop, Region, RegionLogits, RgbView
+from runtime.refinement.regions import Crop, RegionLogits
 from runtime.video.job import process
 from runtime.video.settings import Settings
+from runtime.views import Region, RgbView
 
 from .helpers import noise, write_image
 from .stand_ins import CLIP, RED, SIZE, STREAM, discs, fake_engine, iou, redness

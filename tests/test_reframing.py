@@ -15,6 +15,7 @@ from runtime.video.job import process
 from runtime.video.reframing import CropWindow, window_for
 from runtime.video.settings import Settings
 from runtime.video.stages import MappedFrame
+from runtime.views import Region
 
 from .helpers import ball, write_image
 from .videos import balls, needs_ffmpeg, probe, read_audio, read_pngs, read_video, write_video
@@ -165,7 +166,7 @@ def test_a_slow_pan_moves_by_sub_pixel_steps_in_all_planes(is_vertical):
     for plane in map(turn, planes(frame)):
         plane[:] = 128 + 100 * np.sin((np.arange(plane.shape[1]) + 0.5) * 128 / plane.shape[1] / 5)
     whole = Frame(frame, 0, 1, Fraction(1), Fraction(1))
-    window = CropWindow(32, 32, frame.width, frame.height)
+    window = CropWindow(32, 32, Region(0, 0, frame.width, frame.height), (32, 32))
     for offset in [0, 0.3, 40, 40.25, 40.5, 41, 41.7, 95.6, 96]:
         for plane in map(turn, planes(window.cut_out(whole, offset).av_frame)):
             wanted = 128 + 100 * np.sin(((np.arange(plane.shape[1]) + 0.5) * 32 / plane.shape[1] + offset) / 5)
@@ -175,7 +176,7 @@ def test_a_slow_pan_moves_by_sub_pixel_steps_in_all_planes(is_vertical):
 @pytest.mark.parametrize(("live", "room", "most"), [(False, 1000, 50), (True, 1000, 8), (False, 5, 5)])
 def test_the_look_ahead_is_bounded_in_seconds_and_bytes(monkeypatch, live, room, most):
     monkeypatch.setattr(
-        reframing, "MAX_BUFFERED_BYTES", room * sum(plane.buffer_size for plane in blank_frame().frame.planes)
+        reframing, "MAX_BUFFERED_BYTES", room * sum(plane.buffer_size for plane in blank_frame().av_frame.planes)
     )
     read = []
     mapped = (read.append(t) or MappedFrame(blank_frame(seconds=t / 25), discs([]), False) for t in range(70))

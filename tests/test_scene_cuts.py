@@ -7,11 +7,13 @@ import cv2
 import numpy as np
 import pytest
 
+from runtime.active_picture import read_sample
 from runtime.arrays import HostMemory
-from runtime.scenes import is_cut
+from runtime.scenes import CutDetector, find_cuts, is_cut
 from runtime.spec import Spec
 from runtime.video.job import process
 from runtime.video.reading.discovery import is_sequence
+from runtime.views import RgbView
 
 from .fake_gpu import GpuArray, fake_driver, on_cpu, on_fake, resize_on_the_cpu, to_host
 from .helpers import ball, noise, write_image
@@ -57,6 +59,34 @@ def test_a_cut_in_the_middle_of_a_fade_is_found():
 def test_a_subject_that_jumps_in_front_of_a_still_background_is_a_cut(x, expected):
     before, after = (discs((288, 288), (at, 144, 70), background=scene(0))[0] for at in (80, x))
     assert is_cut(before, after) == expected
+
+
+def cuts_in(frames):
+    detector = CutDetector()
+    return [t for t, frame in enumerate(frames) if detector.push(read_sample(RgbView(frame)))]
+
+
+def blended(weight):
+    """A mix of two scenes. A step in `weight` changes the whole frame in a way that no fade or pan explains."""
+    return cv2.addWeighted(scene(0), 1 - weight, scene(1), weight, 0)
+
+
+def test_a_small_jump_is_a_cut_in_a_calm_shot():
+    frames = [blended(weight) for weight in (0, 0, 0.3, 0.3)]
+    assert not is_cut(frames[1], frames[2])
+    assert cuts_in(frames) == [2]
+    assert find_cuts([read_sample(RgbView(frame)) for frame in frames]) == [False, True, False]
+
+
+@pytest.mark.parametrize("repeats", [1, 5])
+def test_sustained_fast_change_is_not_a_run_of_cuts_and_other_footage_after_it_is_a_cut(repeats):
+    frames = np.repeat([blended(weight) for weight in (0, 0.4) * 4], repeats, 0)
+    assert is_cut(frames[0], frames[-1])
+    assert cuts_in([*frames, scene(2)]) == [repeats, len(frames)]  # Only the first step has no fast motion before it.
+
+
+def test_a_small_object_that_pops_up_in_a_still_scene_is_no_cut():
+    assert cuts_in([scene(0)] * 3 + [discs((288, 288), (99, 99, 45), background=scene(0))[0]]) == []
 
 
 def test_a_fast_pan_has_motion_in_an_engine_with_key_frames():

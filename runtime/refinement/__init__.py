@@ -1,7 +1,7 @@
 """Refinement: from a video's frames to steady maps whose edges follow the image, with any engine.
 
 1. `crop_pass` finds the objects in the whole frame, and runs the engine again on the region of interest around them.
-2. `smoothing` blends each result with that of the previous frame, along the optical flow.
+2. `smoothing` blends each result with the previous frame's result, along the optical flow.
 3. `edges` enlarges the result to the frame's size, and fits its edges to the frame's colours.
 4. For a cut-out, `colours` removes the old background from the colours at those edges.
 
@@ -13,16 +13,17 @@ from collections.abc import Iterator
 from typing import Generic
 
 from ..schedule import Scheduler, Tag
+from ..views import FrameView, Region, RgbView
 from .crop_pass import ClipPasses, StreamPasses
 from .edges import fit_edges
-from .regions import FrameView, Region, RegionLogits, RgbView
+from .regions import RegionLogits
 from .smoothing import smooth
 
 __all__ = ["FrameView", "Refiner", "Region", "RegionLogits", "RgbView", "fit_edges"]
 
 
 class Refiner(Generic[Tag]):
-    """A `Mapper` that takes a `FrameView` of each frame of one video, and gives a `RegionLogits` for it."""
+    """Takes a `FrameView` of each frame of one video, and yields its `RegionLogits`, as a `schedule.Mapper` does."""
 
     def __init__(self, schedule: Scheduler) -> None:
         self._passes = StreamPasses(schedule) if schedule.session.spec.stream else ClipPasses(schedule)
@@ -32,7 +33,7 @@ class Refiner(Generic[Tag]):
         self._previous: tuple[FrameView, RegionLogits] | None = None
 
     def push(self, view: FrameView, tag: Tag, after_cut: bool = False) -> Iterator[tuple[Tag, RegionLogits]]:
-        """Give the results that are now complete, in order. A change of the frame's size counts as a cut."""
+        """Yield the results that are now complete, in order. A change of the frame's size counts as a cut."""
         starts_shot = after_cut or view.shape != self._shape
         self._shape = view.shape
         self._waiting.append((view, tag, starts_shot))

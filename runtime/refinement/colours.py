@@ -1,10 +1,12 @@
-"""Removing the old background's colour from an object: edge decontamination, and chroma keying for green screens.
+"""Removing the old background's colour from a cut-out: edge decontamination, chroma keying and spill suppression.
 
-A pixel at the edge is a mix of object and background. Decontamination moves it towards the object's colour nearby, by
-no more than the background's share in it can explain. It works on one plane at a time, in any colour space.
+A pixel at the edge of a matte mixes the foreground's colour with the background's, which shows as a fringe on a new
+background. Decontamination moves such a pixel towards the nearby foreground colour, but no further than the fraction of
+background in the pixel can explain. It works on one plane at a time, in any colour space.
 
-An even, vivid green or blue background is called a screen. Its colour is keyed out of gaps that the network has filled,
-and its spill, the tint that it casts on the object, is removed near the edge.
+An even, vivid green or blue background is called a screen, and gets two more steps. The network's matte covers narrow
+gaps, such as those between fingers, so chroma keying makes the screen's colour transparent there. The screen also casts
+a tint on the foreground, called spill, which is subtracted near the edge.
 """
 
 from collections.abc import Mapping
@@ -13,34 +15,37 @@ import cv2
 import numpy as np
 
 from ..images import resize
-from .regions import FrameView, Region
+from ..views import FrameView, Region
 
 # Decontamination estimates the object's and the background's colour on a coarse grid of cells.
-GRID_SIDE = 270  # The number of cells along a side of the plane.
+GRID_SIDE = 270  # A plane is divided into about GRID_SIDE x GRID_SIDE square cells.
 WINDOW_CELLS = 7  # The side of the window in which colours are averaged.
 BLEED = 2  # The lens and chroma subsampling carry the background's colour this many pixels past the edge.
-MIXED_WEIGHT = 1e-3  # The weight of a mixed cell relative to a pure one. A thin strand has only mixed cells.
+MIXED_WEIGHT = 1e-3  # The weight of a half-transparent cell as a colour sample. A thin strand has no other cells.
 
 # Detecting and keying a screen. Saturation is the distance of a colour's chroma from grey.
 MIN_SATURATION = 60  # A deep blue sky or sea reaches this too.
-MIN_COVERAGE = 0.9  # The share of the background that must have the screen's colour.
-# The key goes from transparent to opaque between these distances from that colour, as shares of its saturation.
+MIN_COVERAGE = 0.9  # The fraction of the background that must have the screen's colour.
+# The key goes from transparent to opaque between these distances from the screen's colour, as fractions of
+# the screen's saturation.
 KEY_START, KEY_END = 0.2, 0.5
-GAP_WIDTH = 1.5  # In the network's pixels. It may not see a narrower gap.
-CLOTHES_WINDOW = 7  # In gap widths. Within a window of this side around screen-coloured clothes, nothing is keyed out.
+GAP_WIDTH = 1.5  # The network may not see a gap that is narrower than this many of its pixels.
+# A screen-coloured patch of the foreground that is wider than a gap is taken for clothing. Nothing is keyed out in a
+# square around it whose side is this many gap widths, so that the clothing gets no holes.
+CLOTHES_WINDOW = 7
 _SAMPLE_SHAPE = (48, 48)
 _KEY_WEIGHTS = np.array([[0.5, 1, 1]])  # Luma counts less, because a screen is never lit evenly.
 
 # Spill is measured on another grid.
 SPILL_GRID_SIDE = 480  # The number of cells along the frame's longer side.
 SPILL_DEPTH_CELLS = 4  # Spill is removed this far into the object.
-SPILL_WINDOW_CELLS = 27  # The side of the window in which the object's own tint is measured.
+SPILL_WINDOW_CELLS = 27  # The side of the window in which the foreground's natural tint is measured.
 
 
 def decontaminate(
     view: FrameView, planes: list[np.ndarray], alphas: Mapping[tuple[int, ...], np.ndarray], is_rgb: bool
 ) -> list[np.ndarray]:
-    """Give the uint8 `planes` of `view` with the object's own colours at its edge.
+    """Return the uint8 `planes` of `view`, with the background's colour removed from the foreground's edge.
 
     The planes are G, B and R if `is_rgb`, and otherwise Y, Cb and Cr. `alphas` has a uint8 matte for each plane shape.
     """
@@ -61,36 +66,42 @@ class _EdgeCleaner:
         self._is_empty = not width
         self._box = np.s_[max(top - margin, 0) : top + height + margin, max(left - margin, 0) : left + width + margin]
         alpha = alpha[self._box]
-        self._back_share = cv2.bitwise_not(cv2.erode(alpha, _square(2 * BLEED + 1)))
+        self._background_fraction = cv2.bitwise_not(cv2.erode(alpha, _square(2 * BLEED + 1)))
         self._grid = max(alpha.shape[0] // cell_size, 1), max(alpha.shape[1] // cell_size, 1)
         self._alpha = resize(alpha, *self._grid) / np.float32(255)
-        self._front_weight = _purity(self._alpha)
-        self._back_weight = _purity(1 - self._alpha)
-        self._front_total = _local_mean(self._front_weight * self._alpha) + 1e-9
-        self._back_total = _local_mean(self._back_weight) + 1e-9
+        self._foreground_weight = _sample_weights(self._alpha)
+        self._background_weight = _sample_weights(1 - self._alpha)
+        self._foreground_total = _local_mean(self._foreground_weight * self._alpha) + 1e-9
+        self._background_total = _local_mean(self._background_weight) + 1e-9
 
     def clean(self, plane: np.ndarray) -> np.ndarray:
-        """Give a uint8 plane with the object's own colour at its edge. `plane` is not changed."""
+        """Return a uint8 plane with the background's colour removed from the edge. `plane` is not changed."""
         if self._is_empty:
             return plane
         values = plane[self._box]
-        front, back = (resize(colour, *values.shape) for colour in self._estimate_colours(resize(values, *self._grid)))
-        darkest = cv2.subtract(values, cv2.multiply(cv2.subtract(back, front), self._back_share, scale=1 / 255))
-        brightest = cv2.add(values, cv2.multiply(cv2.subtract(front, back), self._back_share, scale=1 / 255))
+        estimates = self._estimate_colours(resize(values, *self._grid))
+        foreground, background = (resize(colour, *values.shape) for colour in estimates)
+        fraction = self._background_fraction
+        darkest = cv2.subtract(values, cv2.multiply(cv2.subtract(background, foreground), fraction, scale=1 / 255))
+        brightest = cv2.add(values, cv2.multiply(cv2.subtract(foreground, background), fraction, scale=1 / 255))
         result = plane.copy()
-        cv2.min(cv2.max(front, darkest), brightest, result[self._box])
+        cv2.min(cv2.max(foreground, darkest), brightest, result[self._box])
         return result
 
     def _estimate_colours(self, cells: np.ndarray) -> list[np.ndarray]:
-        """Give the object's and the background's value around each cell."""
-        back = _local_mean(self._back_weight * cells) / self._back_total
-        front = _local_mean(self._front_weight * (cells - (1 - self._alpha) * back)) / self._front_total
-        return [cv2.convertScaleAbs(np.maximum(colour, 0)) for colour in (front, back)]
+        """Return the foreground's and the background's mean value around each cell."""
+        background = _local_mean(self._background_weight * cells) / self._background_total
+        unmixed = cells - (1 - self._alpha) * background
+        foreground = _local_mean(self._foreground_weight * unmixed) / self._foreground_total
+        return [cv2.convertScaleAbs(np.maximum(colour, 0)) for colour in (foreground, background)]
 
 
-def _purity(share: np.ndarray) -> np.ndarray:
-    """Each cell's weight as a sample of the object or the background, from that side's `share` in it and around it."""
-    return np.square(np.square(cv2.erode(share, _square(3)))) + MIXED_WEIGHT * np.square(share)
+def _sample_weights(coverage: np.ndarray) -> np.ndarray:
+    """Weigh each cell as a colour sample of one layer, given how much of each cell that layer covers.
+
+    The layer is the foreground or the background. A cell counts fully only if it and its neighbours are fully covered.
+    """
+    return np.square(np.square(cv2.erode(coverage, _square(3)))) + MIXED_WEIGHT * np.square(coverage)
 
 
 def _local_mean(values: np.ndarray) -> np.ndarray:
@@ -102,7 +113,7 @@ def _square(side: int) -> np.ndarray:
 
 
 def screen_colour(view: FrameView, region: Region, alpha: np.ndarray) -> np.ndarray | None:
-    """The Y, Cr and Cb of the background in `region`, whose uint8 matte is `alpha`. None if it is not a screen."""
+    """Return the background's Y, Cr and Cb in `region`, whose uint8 matte is `alpha`, or None if it is no screen."""
     background = view.luma_chroma(region, _SAMPLE_SHAPE)[resize(alpha, *_SAMPLE_SHAPE) < 128]
     if not len(background):
         return None
@@ -112,10 +123,10 @@ def screen_colour(view: FrameView, region: Region, alpha: np.ndarray) -> np.ndar
 
 
 def chroma_key(colours: np.ndarray, screen: np.ndarray, certainty: np.ndarray, stride: float) -> np.ndarray:
-    """The highest alpha that each pixel's colour allows. `stride` is the size of a network pixel in these pixels.
+    """Return the highest alpha that each pixel's colour allows. `stride` is a network pixel's size in these pixels.
 
-    Clothes may have the screen's colour too. So where the network has a `certainty` of 255, only isolated lines of that
-    colour are keyed out. Those are gaps that are too narrow for the network to see.
+    `certainty` is 255 where the network's logit is so high that the pixel is foreground whatever its colour. Clothes
+    may have the screen's colour too, so there only isolated thin lines of that colour are keyed out, as gaps.
     """
     key = _key(colours, screen)
     gap_width = 2 * round(GAP_WIDTH * stride / 2) + 1
@@ -125,7 +136,7 @@ def chroma_key(colours: np.ndarray, screen: np.ndarray, certainty: np.ndarray, s
 
 
 def _key(colours: np.ndarray, screen: np.ndarray) -> np.ndarray:
-    """uint8 (H, W) for `colours` (H, W, 3): 0 where they are the screen's, and 255 where they are clearly not."""
+    """Return a uint8 mask that is 0 where `colours` match the screen, and 255 where they clearly do not."""
     distances = np.abs(np.arange(256)[:, None] - screen) * _KEY_WEIGHTS
     distance = cv2.transform(cv2.LUT(colours, distances[:, None].astype(np.uint8)), np.ones((1, 3)))
     ramp = np.interp(np.arange(256) / _saturation(screen), (KEY_START, KEY_END), (0, 255))
@@ -149,18 +160,21 @@ def _remove_spill(planes: list[np.ndarray], alpha: np.ndarray, screen: np.ndarra
     tint = colour - grey
     # Project each pixel's offset from grey onto the tint, scaled so that the screen itself gives 255.
     projection = tint / (tint @ tint)
-    share = cv2.transform(cv2.merge(tinted), np.append(projection, -grey * projection.sum())[None] * 255)
-    spill = _spill(share, alpha)
+    tint_amount = cv2.transform(cv2.merge(tinted), np.append(projection, -grey * projection.sum())[None] * 255)
+    spill = _spill(tint_amount, alpha)
     return luma + [cv2.addWeighted(plane, 1, spill, -part / 255, 0) for plane, part in zip(tinted, tint, strict=True)]
 
 
-def _spill(share: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-    """The part of each pixel's uint8 `share` of the tint that is near the edge and exceeds the object's own tint."""
+def _spill(tint_amount: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """Return how much of each pixel's uint8 `tint_amount` is spill.
+
+    That is the excess over the tint that the foreground has further in, and it counts only near the edge.
+    """
     cell_size = max(max(alpha.shape) / SPILL_GRID_SIDE, 2)
     grid = [max(round(side / cell_size), 1) for side in alpha.shape]
     interior = cv2.erode(resize(alpha, *grid), _square(2 * SPILL_DEPTH_CELLS + 1))
     weight = (interior == 255).astype(np.float32)
     window = (SPILL_WINDOW_CELLS, SPILL_WINDOW_CELLS)
-    own_tint = cv2.blur(resize(share, *grid) * weight, window) / (cv2.blur(weight, window) + 1e-3)
-    excess = cv2.subtract(share, resize(cv2.convertScaleAbs(own_tint), *share.shape))
-    return cv2.multiply(excess, resize(cv2.blur(255 - interior, (3, 3)), *share.shape), scale=1 / 255)
+    natural_tint = cv2.blur(resize(tint_amount, *grid) * weight, window) / (cv2.blur(weight, window) + 1e-3)
+    excess = cv2.subtract(tint_amount, resize(cv2.convertScaleAbs(natural_tint), *tint_amount.shape))
+    return cv2.multiply(excess, resize(cv2.blur(255 - interior, (3, 3)), *tint_amount.shape), scale=1 / 255)

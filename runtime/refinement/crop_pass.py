@@ -2,6 +2,8 @@
 
 The coarse pass sees the whole frame and finds the objects. The crop pass sees only the region of interest around them.
 If that region loses an object or cuts through one, the result for a larger region is used instead.
+
+A clip engine takes four frames in each run, and a stream engine takes one. Each kind has its own class here.
 """
 
 from collections.abc import Iterator
@@ -12,30 +14,34 @@ import numpy as np
 
 from ..clips import CLIP_FRAMES, padded
 from ..schedule import ClipQueue, Mapper, Scheduler
-from .regions import MAX_LOGIT, Crop, FrameView, Region, RegionLogits, expand, union
+from ..views import FrameView, Region
+from .regions import MAX_LOGIT, Crop, RegionLogits, expand, union
 from .smoothing import optical_flow, warp
 
-KEY_FRAME = 1  # An engine with key frames finds only the objects that this frame of a clip shows.
+# Some engines compute deep features for only one frame of a clip, the key frame, which has this index. (It has nothing
+# to do with a codec's key frames.) Such an engine finds only the objects that this frame shows.
+KEY_FRAME = 1
 
 # Choosing the region of interest.
 MIN_PEAK_LOGIT = -5.0  # If the coarse pass has no logit above this, the frame has no object.
-MIN_AREA = 0.01  # A speck below this share of the largest object's area is ignored.
-MARGIN = 0.15  # The margin on each side, as a share of the objects' box. Lite was trained on such crops.
-MIN_MARGIN = 0.015  # As a share of the frame. The coarse pass cannot place an object more exactly.
-MIN_SIDE = 48  # In pixels. The network recognises nothing in a smaller region.
-SHRINK_RATE = 0.15  # The share of its spare room that the region gives up in each frame.
-TINY_AREA = 0.02  # An object is tiny if its box is below this share of the frame.
+MIN_AREA = 0.01  # A speck below this fraction of the largest object's area is ignored.
+MARGIN = 0.15  # The margin on each side, as a fraction of the objects' box. Lite was trained on such crops.
+MIN_MARGIN = 0.015  # The margin is at least this fraction of the frame, as the coarse pass is no more exact.
+MIN_SIDE = 48  # A region's sides have at least this many pixels, as the network recognises nothing in less.
+SHRINK_RATE = 0.15  # The fraction of its spare room that the region gives up in each frame.
+TINY_AREA = 0.02  # An object is tiny if its box is below this fraction of the frame.
 PATIENCE = 32  # The region stays for this many frames on a tiny object that the coarse pass has lost.
 
-# Verifying the crop pass. The first two are distances from the region's border, as shares of its side.
+# Verifying the crop pass. Distances are measured from the region's border, as fractions of its side.
 CORE_DISTANCE = 0.12  # The objects that the region was chosen for reach further in than this.
 FADE_DISTANCE = 0.04  # The logits fade to background over this distance, so that the border leaves no seam.
-MAX_OUTSIDE = 0.1  # With a stream engine, the share of the objects' area that may lie outside the region.
+MAX_OUTSIDE = 0.1  # With a stream engine, the fraction of the objects' area that may lie outside the region.
 
 # Detecting a new object outside the region, on thumbnails.
-THUMBNAIL_SIDE = 64  # For a square frame. Other frames' thumbnails have about the same area.
+THUMBNAIL_SIDE = 64  # A square frame's thumbnail has this side. Other thumbnails have about the same area.
 CHANGE_SIDE = 5  # The change is averaged over squares with this side.
-MIN_CHANGE = 40  # In grey levels. In DAVIS train, 97% of pasted objects of 100 pixels a side cause more change.
+# A change of more grey levels than this is a new object. In DAVIS train, 97% of pasted 100-pixel objects exceed it.
+MIN_CHANGE = 40
 _CHANGE_WEIGHTS = np.array([[1.0, 2, 2]])  # Chroma counts double, because it varies less than luma.
 
 
@@ -49,7 +55,7 @@ class RegionTracker:
         self._patience = 0
 
     def update(self, objects: np.ndarray | None, frames: int) -> Region:
-        """Give the region for the next `frames` frames, in which the objects stay within the box `objects`."""
+        """Return the region for the next `frames` frames, in which the objects stay within the box `objects`."""
         if objects is None:
             self._patience -= frames
             if self._patience < 0:
@@ -67,7 +73,7 @@ class StreamPasses:
     """The two passes for a stream engine. Both see every frame, as two streams side by side.
 
     A frame's region comes from the coarse pass on the previous frame, so the crop pass adds no delay.
-    The methods work while their results are iterated, so read each result to its end before the next call.
+    The methods do their work only while their results are iterated, so exhaust each result before the next call.
     """
 
     def __init__(self, schedule: Scheduler) -> None:
@@ -96,7 +102,7 @@ class StreamPasses:
         return self.end_shot()
 
     def _track(self, view: FrameView, coarse: RegionLogits) -> Region:
-        """Give the region for the frame after `view`."""
+        """Return the region for the frame after `view`."""
         if self._tracker:
             return self._tracker.update(_objects_box(coarse), 1)
         self._tracker = RegionTracker(view.shape)
@@ -130,7 +136,7 @@ class ClipPasses:
 
     The coarse pass sees only the first frame of each clip, four of them in one run, and the last frame of a shot. So it
     adds a quarter to the work. A clip's region covers the objects as they are at its start and at the next clip's. Only
-    a clip in which something new appears outside that region gets a coarse pass of its own.
+    a clip in which something new appears outside that region gets an extra coarse pass.
 
     No region depends on a result of the crop pass, so that pass can run in batches of any size.
     """
@@ -140,7 +146,7 @@ class ClipPasses:
         self._spec = schedule.session.spec
         self._queue = ClipQueue[list[Crop]](schedule)
         self._views: list[FrameView] = []  # The frames that await the crop pass, from the start of a clip.
-        self._coarse: list[_CoarseResult] = []  # For the first frames of those clips, as far as they are known.
+        self._coarse: list[_CoarseResult] = []  # The results so far for the first frames of those clips.
         self._tracker: RegionTracker | None = None
 
     def push(self, view: FrameView) -> Iterator[RegionLogits]:
@@ -191,7 +197,7 @@ class ClipPasses:
             yield from self._verify(self._queue.push(self._clip(crops), crops))
 
     def _track(self, views: list[FrameView], start: _CoarseResult, end: _CoarseResult) -> Region:
-        """Give the region for one clip."""
+        """Return the region for one clip."""
         self._tracker = self._tracker or RegionTracker(views[0].shape)
         box = union(start.box, end.box)
         region = self._tracker.update(box, CLIP_FRAMES)
@@ -224,7 +230,7 @@ class ClipPasses:
 
 
 def _objects_box(patch: RegionLogits) -> np.ndarray | None:
-    """The box around everything that may be an object. If no logit is positive, that is the network's best guess."""
+    """Return a box around everything that may be an object. If no logit is positive, box the highest logits."""
     peak = float(patch.logits.max())
     if peak < MIN_PEAK_LOGIT:
         return None
@@ -235,7 +241,7 @@ def _objects_box(patch: RegionLogits) -> np.ndarray | None:
 
 
 def _verified_patch(crop: Crop, saliency: np.ndarray) -> RegionLogits | None:
-    """The result of the crop pass, faded out at its border. None if the region has no object or cuts through one."""
+    """Return the crop pass's logits, faded out at the border, or None if the region has no object or cuts one."""
     patch = crop.patch(saliency)
     if crop.is_whole:
         return patch
@@ -255,8 +261,8 @@ def _verified_patch(crop: Crop, saliency: np.ndarray) -> RegionLogits | None:
 
 
 def _distance_from_border(patch: RegionLogits, shape: tuple[int, ...]) -> np.ndarray:
-    """Each logit's distance from the region's nearest side, as a share of the region."""
-    # Each is 1 for a side that is also the frame's side. Adding it makes that side too far away to count.
+    """Each logit's distance from the region's nearest side, as a fraction of the region."""
+    # Each flag is 1 if that side lies on the frame's border. Adding the flag puts the side too far away to count.
     left, top, right, bottom = np.equal(patch.region, Region.whole(shape)).tolist()
     y, x = (np.linspace(0, 1, count, dtype=np.float32) for count in patch.logits.shape)
     return np.minimum.outer(np.minimum(y + top, 1 - y + bottom), np.minimum(x + left, 1 - x + right))

@@ -1,67 +1,26 @@
-"""Regions of a frame: reading their pixels, giving them to the network, and placing its logits back in the frame.
+"""Turning a region of a frame into the network's input, and placing the network's logits back in the frame.
 
 A `Region` has whole pixels and lies within the frame. A box is a float array of left, top, right and bottom that may
 extend past the frame.
 """
 
 from dataclasses import dataclass
-from math import ceil
-from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
 
-from ..images import resize
+from ..views import FrameView, Region
 
 MAX_LOGIT = 12.0  # Beyond this, a float32 map is rounded too coarsely for its logits to be recovered.
 
 # The network misses the objects in a long region that is squeezed into a square. So a region that is at least this
 # many times as long as the frame's shorter side is split in two, and each half fills half of the square.
 SPLIT_RATIO = 3
-SPLIT_OVERLAP = 1 / 4  # The share of each half that overlaps the other. The two results are cross-faded there.
-
-
-class Region(NamedTuple):
-    """A rectangle of a frame's pixels. `right` and `bottom` are exclusive."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
-
-    @staticmethod
-    def whole(shape: tuple[int, ...]) -> "Region":
-        return Region(0, 0, shape[1], shape[0])
-
-    @staticmethod
-    def covering(box: np.ndarray, shape: tuple[int, ...]) -> "Region":
-        """The part of `box` that is in the frame. Its corners are even, so that it splits no 4:2:0 chroma sample."""
-        size = np.array([shape[1], shape[0]])
-        start = (box[:2].clip(0, size - 1) // 2 * 2).astype(int)
-        end = (np.ceil(box[2:] / 2) * 2).clip(start + 1, size).astype(int)
-        return Region(*start.tolist(), *end.tolist())
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.bottom - self.top, self.right - self.left
-
-    @property
-    def slices(self) -> tuple[slice, slice]:
-        return slice(self.top, self.bottom), slice(self.left, self.right)
-
-    def scaled(self, shape: tuple[int, ...], new_shape: tuple[int, ...]) -> "Region":
-        """The same region after its frame is resized from `shape` to `new_shape`."""
-        scale = np.divide(new_shape, shape)[::-1]
-        return Region(*np.rint(np.tile(scale, 2) * self).astype(int).tolist())
-
-    def of_plane(self, plane: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """This region's part of one plane of a frame of `shape`. The plane may be subsampled."""
-        step_y, step_x = ceil(shape[0] / plane.shape[0]), ceil(shape[1] / plane.shape[1])
-        return plane[self.top // step_y : ceil(self.bottom / step_y), self.left // step_x : ceil(self.right / step_x)]
+SPLIT_OVERLAP = 1 / 4  # The fraction of each half that overlaps the other. The two results are cross-faded there.
 
 
 def union(*boxes: np.ndarray | None) -> np.ndarray | None:
-    """The box around all of `boxes` that are not None, or None if there are no such boxes."""
+    """Return the box around all of `boxes` that are not None, or None if there are no such boxes."""
     present = np.array([box for box in boxes if box is not None])
     return np.concatenate([present[:, :2].min(0), present[:, 2:].max(0)]) if len(present) else None
 
@@ -69,36 +28,6 @@ def union(*boxes: np.ndarray | None) -> np.ndarray | None:
 def expand(box: np.ndarray, margin: np.ndarray) -> np.ndarray:
     """Add `margin[0]` to the left and right of a box, and `margin[1]` to its top and bottom."""
     return box + np.concatenate([-margin, margin])
-
-
-class FrameView(Protocol):
-    """A full-size frame in any pixel format. It converts only the pixels that are asked for."""
-
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    def rgb(self, region: Region, shape: tuple[int, int], /) -> np.ndarray:
-        """A region as uint8 RGB, resized to `shape`."""
-
-    def luma_chroma(self, region: Region, shape: tuple[int, int], /) -> np.ndarray:
-        """The same as uint8 Y, Cr and Cb, with any colour matrix and range."""
-
-
-@dataclass(frozen=True)
-class RgbView:
-    """The `FrameView` of a uint8 RGB array."""
-
-    pixels: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.pixels.shape[0], self.pixels.shape[1]
-
-    def rgb(self, region: Region, shape: tuple[int, int]) -> np.ndarray:
-        return resize(self.pixels[region.slices], *shape)
-
-    def luma_chroma(self, region: Region, shape: tuple[int, int]) -> np.ndarray:
-        return cv2.cvtColor(self.rgb(region, shape), cv2.COLOR_RGB2YCrCb)
 
 
 @dataclass(frozen=True)
@@ -112,7 +41,7 @@ class RegionLogits:
     logits: np.ndarray
 
     def resample(self, region: Region, shape: tuple[int, ...]) -> np.ndarray:
-        """The logits of another region of the same frame, as an array of `shape`."""
+        """Return the logits of another region of the same frame, as an array of `shape`."""
         if region == self.region and shape == self.logits.shape:
             return self.logits
         scale = np.divide(region.shape, shape)[::-1] / self._stride
@@ -152,7 +81,7 @@ class Crop:
         return self.region.shape == self.view.shape
 
     def pixels(self, size: int) -> np.ndarray:
-        """uint8 RGB (size, size, 3)."""
+        """Return the region as the network's input, which is uint8 RGB (size, size, 3)."""
         region = self.region
         if not self._is_split:
             return self.view.rgb(region, (size, size))
@@ -164,7 +93,7 @@ class Crop:
         return np.hstack([self.view.rgb(part, (size, size // 2)) for part in halves])
 
     def patch(self, saliency: np.ndarray) -> RegionLogits:
-        """Convert the network's map of `pixels`."""
+        """Convert the network's map of `pixels()` to logits that cover the region."""
         logits = to_logits(saliency)
         if self._is_split:
             logits = _join_halves(logits) if self._is_wide else _join_halves(logits.T).T.copy()

@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 
 from ..images import resize
-from .regions import MAX_LOGIT, FrameView, RegionLogits
+from ..views import FrameView
+from .regions import MAX_LOGIT, RegionLogits
 
 FLOW_SIDE = 144  # The side of the images between which the flow is computed.
 MAX_WEIGHT = 0.7  # The previous frame's weight where it matches this frame exactly.
@@ -20,7 +21,10 @@ _NEIGHBOURHOOD = np.ones((15, 15), np.uint8)
 def smooth(
     view: FrameView, patch: RegionLogits, previous_view: FrameView, previous_patch: RegionLogits
 ) -> RegionLogits:
-    """The previous frame counts only where its pixels match this frame's, so a moving object leaves no ghost."""
+    """Blend `patch` with the previous frame's logits, moved along the optical flow.
+
+    The previous frame counts only where its pixels match this frame's, so a moving object leaves no ghost.
+    """
     region, logits = patch.region, patch.logits
     current = view.luma_chroma(region, (FLOW_SIDE, FLOW_SIDE))
     previous = previous_view.luma_chroma(region, (FLOW_SIDE, FLOW_SIDE))
@@ -35,12 +39,15 @@ def smooth(
 
 
 def _similarity(mismatch: np.ndarray, limit: float) -> np.ndarray:
-    """1 where there is no mismatch, falling to 0 at `limit`."""
+    """Return 1 where there is no mismatch, falling to 0 at `limit`."""
     return np.maximum(1 - mismatch / np.float32(limit), 0)
 
 
 def optical_flow(current: np.ndarray, previous: np.ndarray) -> np.ndarray:
-    """(H, W, 2): the x and y offset from each pixel of `current` to its place in `previous`. Channel 0 must be luma."""
+    """Return the x and y offset from each pixel of `current` to its place in `previous`, as (height, width, 2).
+
+    Channel 0 of both images must be luma.
+    """
     dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
     dis.setFinestScale(0)
     dis.setGradientDescentIterations(6)  # This is half of the preset's number, and smooths nearly as well.

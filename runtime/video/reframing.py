@@ -1,4 +1,8 @@
-"""`--mode crop`: a window that slides along one axis of the frame and follows the subject.
+"""`--mode crop`: a window that slides along one axis of the active picture and follows the subject.
+
+The active picture is the frame without any bars or still page around the footage. It may change within a video, but the
+output's size may not. So the output always has the size of the window in a frame without bars, and a smaller window is
+enlarged to that size.
 
 `_Framing` scores every candidate position of the window on one saliency map. `_Camera` turns those scores into a smooth
 path with the Viterbi algorithm. `reframed` buffers frames so that the camera can look ahead, and then crops them.
@@ -13,42 +17,43 @@ import av
 import cv2
 import numpy as np
 
+from ..views import Region
 from .frame import Frame, planes
 from .reading.source import Header
 from .settings import Settings
 from .stages import MappedFrame
 
 # Buffering.
-LOOK_AHEAD, LIVE_LOOK_AHEAD = 2.0, 0.3  # Seconds, for a file and for a live source.
+LOOK_AHEAD, LIVE_LOOK_AHEAD = 2.0, 0.3  # The camera sees this many seconds ahead in a file and in a live source.
 MAX_BUFFERED_BYTES = 2**28  # This is 86 frames of 1080p video, or 21 of 4K.
 MAX_BUFFERED_FRAMES = 240
 
 # Cropping.
 LANCZOS_LOBES = 3
-MIN_SHIFT = 0.01  # Pixels. A smaller sub-pixel shift is invisible, so it is not worth resampling.
+MIN_SHIFT = 0.01  # A shift of less than this many pixels is invisible, so it is not worth resampling.
 
 # Scoring a position. A "window length" is the window's side along the axis on which it slides.
 MAX_POSITIONS = 257
 CELLS_ALONG, CELLS_ACROSS = 192, 64  # The map is resized to this grid, along that axis and across it.
 LOW_SALIENCY, HIGH_SALIENCY = 0.2, 0.6  # A cell's weight rises from 0 to 1 between these values.
-MIN_SUBJECT_AREA = 0.001  # As a fraction of the frame. A smaller subject steers the window less.
+MIN_SUBJECT_AREA = 0.001  # A subject that covers less than this fraction of the picture steers the window less.
 MAX_OBJECTS = 8
 EDGE_PENALTY = 0.5  # Content at the window's edge counts this much less than content at its centre.
 HYSTERESIS = 0.6  # An object that is already in the window counts this much more than one outside it.
-HEADROOM, MAX_OBJECT_HEIGHT = 0.14, 0.76  # Window lengths to show above an object's top, and below its top.
+HEADROOM, MAX_OBJECT_HEIGHT = 0.14, 0.76  # Show this many window lengths above and below an object's top.
 EPSILON = 1e-9
 
 # The path. Costs are in seconds: showing none of the subject for one second costs about 1.
-TOLERANCE = 0.02  # A position that misses up to this much more than the best one counts as equally good.
+TOLERANCE = 0.02  # A position whose score is within this much of the best one counts as equally good.
 RECENTRE_DELAY = 1.0  # Seconds for which the window waits where it lost its subject.
 RECENTRE_COST = 0.2  # After that, the cost per second of each window length between the window and the centre.
 # These are the costs of moving one window length. Following a subject is cheap. Crossing empty space costs more, so the
 # window only leaves for another subject if that one stays.
 FOLLOWING_COST, CROSSING_COST = 0.06, 0.5
-MAX_FRAME_WEIGHT = 0.5  # Seconds. A frame that is shown for longer does not count more.
-TIE_BREAK_DIVISOR = 250  # This small part of the first frame's exact score picks the best start within TOLERANCE.
+MAX_FRAME_WEIGHT = 0.5  # A frame that is shown for more than this many seconds does not count more.
+TIE_BREAK_DIVISOR = 250  # The first frame's score, divided by this, picks the best start within TOLERANCE.
 MOVEMENT_TIE_BREAK = 1.0001  # This factor on the cost of moving picks the stiller of two equal paths.
-MIN_PAN = 0.08  # Window lengths. No pan starts for less, unless the window has little room to move.
+MIN_PAN = 0.08  # No pan starts for less than this many window lengths, unless the window has little room to move.
 EASING, MIN_EASING = 1.2, 0.8  # Seconds over which a pan is spread, with a long look-ahead and with a short one.
 
 
@@ -58,7 +63,7 @@ def reframed(results: Iterable[MappedFrame], settings: Settings, header: Header)
     shot: _Shot | None = None
     try:
         for result in results:
-            window = window_for(result.frame, settings)
+            window = window_for(result.frame, settings, result.picture)
             if not shot or result.after_cut or window != shot.window:
                 if shot:
                     yield from shot.flush()
@@ -72,12 +77,21 @@ def reframed(results: Iterable[MappedFrame], settings: Settings, header: Header)
         yield from shot.flush()
 
 
-def window_for(frame: Frame, settings: Settings) -> "CropWindow":
-    """Return the largest window of the wanted aspect ratio. A frame that already has that ratio is kept whole."""
-    height, width = frame.shape
+def window_for(frame: Frame, settings: Settings, picture: Region | None = None) -> "CropWindow":
+    """Return the largest window of the wanted aspect ratio in the active `picture`, by default the whole frame."""
+    area = whole = Region.whole(frame.shape)
+    if picture and picture != whole:
+        # Round inwards to even pixels, so that the window splits no chroma sample and shows no line of a bar.
+        area = Region(*(side + side % 2 for side in picture[:2]), *(side - side % 2 for side in picture[2:]))
+    return CropWindow(*_window_size(area, frame, settings), area, _window_size(whole, frame, settings))
+
+
+def _window_size(area: Region, frame: Frame, settings: Settings) -> tuple[int, int]:
+    """Return the width and height of the largest window in `area`. An area of the wanted ratio is kept whole."""
+    height, width = area.shape
     ratio = settings.aspect_ratio / frame.pixel_aspect
     if abs(height * ratio - width) <= 1 or abs(width / ratio - height) <= 1:
-        return CropWindow(width, height, width, height)
+        return width, height
     multiple = 1 if settings.format == "png" else 2  # Many players only accept video with even sides.
 
     def rounded(side: Fraction | int, limit: int) -> int:
@@ -87,24 +101,24 @@ def window_for(frame: Frame, settings: Settings) -> "CropWindow":
 
     if height * ratio < width:
         rows = rounded(height, height)
-        return CropWindow(rounded(rows * ratio, width), rows, width, height)
+        return rounded(rows * ratio, width), rows
     columns = rounded(width, width)
-    return CropWindow(columns, rounded(columns / ratio, height), width, height)
+    return columns, rounded(columns / ratio, height)
 
 
 @dataclass(frozen=True)
 class CropWindow:
-    """A rectangle that spans the frame on one axis and slides along the other. Sizes are in stored pixels."""
+    """A rectangle that spans `area` on one axis and slides along the other. Sizes are in stored pixels."""
 
     width: int
     height: int
-    frame_width: int
-    frame_height: int
+    area: Region  # The part of the frame in which the window moves.
+    output_size: tuple[int, int]  # The width and height to which the window is resized.
 
     @property
     def is_vertical(self) -> bool:
         """Whether the window slides up and down."""
-        return self.frame_height - self.height > self.frame_width - self.width
+        return self.area.shape[0] - self.height > self.area.shape[1] - self.width
 
     @property
     def length(self) -> int:
@@ -113,17 +127,23 @@ class CropWindow:
 
     @property
     def max_offset(self) -> int:
-        return max(self.frame_height - self.height, self.frame_width - self.width)
+        return max(self.area.shape[0] - self.height, self.area.shape[1] - self.width)
 
     def cut_out(self, frame: Frame, offset: float) -> Frame:
-        """Crop `frame` at `offset` pixels from its top or left edge. Sub-pixel offsets keep a slow pan smooth."""
+        """Crop `frame` at `offset` pixels from the top or left of `area`. Sub-pixel offsets keep a slow pan smooth."""
         source = frame.av_frame
-        cropped = av.VideoFrame(self.width, self.height, source.format.name)
+        cropped = av.VideoFrame(*self.output_size, source.format.name)
         cropped.colorspace, cropped.color_range = source.colorspace, source.color_range
         cropped.color_primaries, cropped.color_trc = source.color_primaries, source.color_trc
         for plane, target in zip(planes(source), planes(cropped), strict=True):
-            is_subsampled = plane.shape != frame.shape
-            self._crop_plane(plane, target, offset / 2 if is_subsampled else offset)
+            plane_offset = offset if plane.shape == frame.shape else offset / 2  # Chroma may have half the size.
+            area = self.area.of_plane(plane, frame.shape)
+            if self.output_size == (self.width, self.height):
+                self._crop_plane(area, target, plane_offset)
+            else:
+                window = np.empty_like(Region(0, 0, self.width, self.height).of_plane(plane, frame.shape))
+                self._crop_plane(area, window, plane_offset)
+                target[:] = cv2.resize(window, target.shape[::-1], interpolation=cv2.INTER_CUBIC)
         return replace(frame, av_frame=cropped)
 
     def _crop_plane(self, plane: np.ndarray, target: np.ndarray, offset: float) -> None:
@@ -161,7 +181,8 @@ class _Shot:
 
     def push(self, mapped: MappedFrame) -> Iterator[MappedFrame]:
         frame = mapped.frame
-        self._camera.observe(mapped.saliency, frame.seconds, float(frame.duration * frame.time_base))
+        saliency = mapped.saliency[self.window.area.scaled(frame.shape, mapped.saliency.shape).slices]
+        self._camera.observe(saliency, frame.seconds, float(frame.duration * frame.time_base))
         self._buffer.append(mapped)
         while self._buffer and (
             len(self._buffer) > self._capacity or frame.seconds - self._buffer[0].frame.seconds >= self._look_ahead
@@ -179,7 +200,7 @@ class _Shot:
 
 
 class _Framing:
-    """Scores how much of the subject each candidate position of the window would miss.
+    """Scores how much of the subject each candidate position of the window would leave out.
 
     `offsets` lists the candidates in pixels, and `positions` lists them in window lengths. They include the centre, and
     they are even, so that a window at rest copies subsampled chroma without resampling it.
@@ -197,10 +218,10 @@ class _Framing:
         self._cell_weights = coverage * (1 - EDGE_PENALTY * np.minimum(2 * from_centre, 1) ** 2).astype(np.float32)
 
     def score(self, saliency: np.ndarray, current: int | None) -> tuple[np.ndarray, float]:
-        """Return what each position misses, and the subject's presence. `current` indexes the window's position.
+        """Return how much each position leaves out, and the subject's presence. `current` is the window's position.
 
-        A position misses 0 if it is the best, and 1 if it shows none of the subject. Presence runs from 0 for an empty
-        map to 1 for a subject of MIN_SUBJECT_AREA or more, and it scales what is missed.
+        The best position scores 0, and a position that shows none of the subject scores 1. Presence runs from 0 for an
+        empty map to 1 for a subject of MIN_SUBJECT_AREA or more, and the scores are multiplied by it.
         """
         profiles = self._object_profiles(saliency)
         presence = min(float(profiles.sum()) / (MIN_SUBJECT_AREA * CELLS_ALONG * CELLS_ACROSS), 1)
@@ -261,7 +282,7 @@ class _Pan:
     pixels: float
 
     def pixels_left(self, seconds: float) -> float:
-        """The easing curve is smootherstep, which has zero speed and zero acceleration at both ends."""
+        """Return the distance that remains. The curve is smootherstep, whose speed and acceleration end at zero."""
         x = min(max((self.end - seconds) / (self.end - self.start), 0), 1)
         return self.pixels * x**3 * (10 - 15 * x + 6 * x**2)
 
@@ -269,9 +290,9 @@ class _Pan:
 class _Camera:
     """Finds the window's path through one shot, by fixed-lag Viterbi decoding followed by easing.
 
-    The states are the window's candidate positions. A path pays for the part of the subject that it misses in each
-    frame, and for the distance that it moves. The cheapest path therefore stays still through jitter, dropouts and
-    passers-by. It moves in jumps, and each jump becomes a pan that eases in and out around the time of the jump.
+    The states are the window's candidate positions. A path pays for the part of the subject that it leaves out in
+    each frame, and for the distance that it moves. The cheapest path therefore stays still through jitter, dropouts
+    and passers-by. It moves in jumps, and each jump becomes a pan that eases in and out around the time of the jump.
 
     Call `observe` for each frame, and `offset_at` for the same frame about `look_ahead` seconds later.
     """

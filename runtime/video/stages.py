@@ -15,6 +15,7 @@ import numpy as np
 
 from ..engine import Engine
 from ..live import Live, PreparedFrame, Result
+from ..views import Region
 from .frame import Frame
 from .reading.audio import Audio
 from .reading.source import Items
@@ -29,23 +30,26 @@ READER_EXIT_SECONDS = 1
 class MappedFrame:
     """A frame with its map, and whether a scene cut comes just before it. That is never true for the first frame.
 
-    A refined map that will be drawn is uint8 at the frame's size. Any other is float32 at the network's size.
+    The map covers the whole frame. A refined map that will be drawn is uint8 at the frame's size. Any other map is
+    float32, at the network's size or the frame's. `picture` is the active picture: the part of the frame that is not
+    bars or a still page. The map is zero outside it. None stands for the whole frame.
     """
 
     frame: Frame
     saliency: np.ndarray
     after_cut: bool
+    picture: Region | None = None
 
 
 def add_maps(
     items: Items, engine: Engine, settings: Settings, stopped: StopCheck, on_audio: Callable[[Audio], None]
 ) -> Generator[MappedFrame, None, None]:
-    """Give each frame of `items` with its map. Audio goes to `on_audio` instead, which runs on the caller's thread.
+    """Yield each frame of `items` with its map. Audio goes to `on_audio` instead, which runs on the caller's thread.
 
-    If the input fails or is `stopped`, the frames that have reached the engine are still given first.
+    If the input fails or is `stopped`, the frames that have reached the engine are still yielded first.
     """
     refine = not settings.raw and settings.mode not in ("boxes", "motion")
-    needs_alpha = refine and settings.mode != "crop"
+    map_of = Result.low_res_map if settings.mode == "crop" else Result.alpha if refine else Result.raw_map
     live = Live(engine.session, "motion" if settings.mode == "motion" else "saliency", refine)
     frames = Channel[PreparedFrame](QUEUE_LENGTH)
     results = Channel[Result | Audio](QUEUE_LENGTH)
@@ -56,8 +60,8 @@ def add_maps(
             if isinstance(result, Audio):
                 on_audio(result)
             else:
-                saliency = result.alpha() if needs_alpha else result.low_res_map()
-                yield MappedFrame(result.frame.view, saliency, result.frame.after_cut)
+                frame = result.frame
+                yield MappedFrame(frame.view, map_of(result), frame.after_cut, frame.picture)
     finally:
         frames.abandon()
         results.abandon()
