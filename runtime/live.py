@@ -160,9 +160,8 @@ class Live:
         spec, previous = self._session.spec, self._pictures
         if previous is None or force_cut:
             self._cuts = CutDetector()
-        pictures = (
-            previous if previous and previous.shape == view.shape and not force_cut else PictureTracker(view.shape)
-        )
+        continues = previous is not None and previous.shape == view.shape and not force_cut
+        pictures = previous if previous and continues else PictureTracker(view.shape)
         self._pictures = pictures
         earlier_picture = pictures.region
 
@@ -174,7 +173,7 @@ class Live:
         after_cut = found_cut or (force_cut and previous is not None)
 
         picture = pictures.region
-        has_moved = pictures is previous and picture != earlier_picture
+        has_moved = continues and picture != earlier_picture
         pixels = resizer.to_network(view, picture, spec.size)
         needs_both_crops = has_moved and not after_cut and self._output == "motion"
         as_before = resizer.to_network(view, earlier_picture, spec.size) if needs_both_crops else None

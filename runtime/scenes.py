@@ -28,9 +28,8 @@ LONE_PAIR_THRESHOLD = 0.14  # This is the threshold when there are no nearby pai
 # in a still scene covers less.
 MIN_CHANGED_AREA = 0.15
 MAX_RESIDUAL = 0.7  # A fade or a pan explains a difference if undoing it leaves at most this fraction of the threshold.
-RECENT_PAIRS = (
-    6  # In a video, this many earlier pairs are nearby. That spans the repeated frames of 12 fps shown at 60.
-)
+# In a video, this many earlier pairs are nearby. That spans the repeated frames of 12 fps footage shown at 60 fps.
+RECENT_PAIRS = 6
 
 MAX_PAN = 6  # The fastest pan that is searched for, in thumbnail pixels per frame.
 MAX_FADE_GAIN = 2.5  # The largest factor by which one step of a fade changes the contrast.
