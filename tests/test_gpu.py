@@ -18,6 +18,7 @@ from runtime.cuda.driver import Device
 from runtime.cuda.memory import RECLAIM_BLOCKS
 from runtime.images import resize
 from runtime.live import resizer_for
+from runtime.views import Region
 
 from .golden import seeded
 from .helpers import ball, golden, kept, noise, reference
@@ -182,11 +183,13 @@ def test_both_resizes_match_opencv(exported, shape):
     with Engine(exported(backend="torch", motion=True, max_batch=2) / "model.pt2", "cuda") as engine:
         memory = engine.backend.memory
         resizer, small = resizer_for(memory), memory.empty(values.shape)
-        pixels, _ = resizer.to_network(torch.from_numpy(frame).cuda(), 288)
+        pixels = resizer.to_network(resizer.view(torch.from_numpy(frame).cuda()), Region.whole(shape), 288)
         assert np.abs(to_host(pixels).astype(int) - resize(frame, 288, 288)).max() <= 1
         torch.from_dlpack(small).copy_(torch.from_numpy(values))
         torch.cuda.synchronize()
-        np.testing.assert_allclose(to_host(resizer.to_frame(small, shape)), resize(values, *shape), atol=1e-4)
+        np.testing.assert_allclose(
+            to_host(resizer.to_frame(small, Region.whole(shape), shape)), resize(values, *shape), atol=1e-4
+        )
 
 
 @pytest.mark.parametrize("stream_engine", [False, True])

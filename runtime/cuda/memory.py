@@ -62,10 +62,10 @@ class GpuMemory:
 
     def read_rows(self, frames: DeviceArray, count: int) -> np.ndarray:
         """Copy `count` evenly spaced rows of each frame to the host."""
-        size = frames.shape[1]
-        rows = np.empty((len(frames), count, size, 3), np.uint8)
-        row_bytes = size * 3
-        step = size // count
+        height, width = frames.shape[1:3]
+        rows = np.empty((len(frames), count, width, 3), np.uint8)
+        row_bytes = width * 3
+        step = height // count
         cuda = bindings()
         # The frames are contiguous, so the rows are evenly spaced across all of them, and one strided copy is enough.
         copy = cuda.CUDA_MEMCPY2D()

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from ..arrays import check_frame_layout
 from ..errors import BackendError, first_line
+from ..views import Region
 from .array import DeviceArray, StridedArray
 from .driver import Device
 from .memory import GpuMemory
@@ -27,22 +28,42 @@ class GpuResizer:
     def __init__(self, memory: GpuMemory) -> None:
         self._memory = memory
 
-    def to_network(self, given: object, size: int) -> tuple[DeviceArray, tuple[int, ...]]:
+    def view(self, given: object) -> "GpuView":
         # Borrow the frame while PyTorch's current stream is still the caller's, because that stream may be filling it.
         frame = self._memory.borrow(given, _stream(self._memory.gpu.index).cuda_stream)
         check_frame_layout(frame.dtype, frame.shape)
-        pixels = self._memory.empty((size, size, 3), np.uint8)
-        with _working_on(self._memory.gpu):
-            resized = _bilinear(_read(frame).permute(2, 0, 1).float(), (size, size))
-            _as_tensor(pixels).copy_(resized.round_().permute(1, 2, 0))
-        return pixels, frame.shape[:2]
+        return GpuView(frame, self._memory)
 
-    def to_frame(self, result: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
+    def to_network(self, view: "GpuView", region: Region, size: int) -> DeviceArray:
+        return view.resized(region, (size, size))
+
+    def to_frame(self, result: DeviceArray, region: Region, shape: tuple[int, ...]) -> DeviceArray:
         resized = self._memory.empty(shape, for_caller=True)
         with _working_on(self._memory.gpu):
+            target = _as_tensor(resized)
+            if region.shape != shape:
+                target.zero_()
             # Interpolation can exceed 1 by a rounding error.
-            torch.clamp(_bilinear(_as_tensor(result)[None], shape)[0], max=1, out=_as_tensor(resized))
+            torch.clamp(_bilinear(_as_tensor(result)[None], region.shape)[0], max=1, out=target[region.slices])
         return resized
+
+
+class GpuView:
+    """The `PixelSource` protocol for a frame in GPU memory. Only the resized pixels are downloaded."""
+
+    def __init__(self, frame: StridedArray, memory: GpuMemory) -> None:
+        self._frame, self._memory = frame, memory
+        self.shape = frame.shape[0], frame.shape[1]
+
+    def resized(self, region: Region, shape: tuple[int, int]) -> DeviceArray:
+        pixels = self._memory.empty((*shape, 3), np.uint8)
+        with _working_on(self._memory.gpu):
+            resized = _bilinear(_read(self._frame)[region.slices].permute(2, 0, 1).float(), shape)
+            _as_tensor(pixels).copy_(resized.round_().permute(1, 2, 0))
+        return pixels
+
+    def rgb(self, region: Region, shape: tuple[int, int]) -> np.ndarray:
+        return self._memory.read_rows(self.resized(region, shape).reshape((1, *shape, 3)), shape[0])[0]
 
 
 def _bilinear(planes: Tensor, shape: tuple[int, ...]) -> Tensor:
