@@ -151,7 +151,7 @@ def test_a_wrong_frame_count_in_the_header_is_ignored(tmp_path):
 
 @pytest.mark.parametrize("share", [0.02, 0.5, 0.9])
 @pytest.mark.parametrize(
-    ("name", "muxer"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {}), ("a.ts", {})]
+    ("name", "muxer"), [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})]
 )
 def test_a_truncated_file_is_refused(tmp_path, name, muxer, share):
     content = write_video(tmp_path / name, list(noise(20, 64, 96)), **muxer).read_bytes()

@@ -17,7 +17,7 @@ from typing import cast
 import av
 
 from ..engine import Engine
-from ..errors import BackendError, MamError, UsageError
+from ..errors import BackendError, MamError, UsageError, raise_if_out_of_memory
 from ..files import STANDARD_STREAM, StrPath, claim, remove_leftovers, scratch_in
 from .reading.locations import location_of
 from .reading.source import Header, open_input
@@ -176,10 +176,13 @@ def _file_sink(path: Path, target: Target, settings: Settings, header: Header, g
                 raise
             sink.finish()
     except OSError as error:
+        if isinstance(error, av.BlockingIOError):  # FFmpeg could not start a thread.
+            raise_if_out_of_memory(error)
         if not error.strerror:
             raise
         raise OSError(error.errno, error.strerror, str(target.path)) from error
     except av.FFmpegError as error:
+        raise_if_out_of_memory(error)
         raise BackendError(
             f"FFmpeg cannot encode this as {settings.format} ({error.strerror}). Try another --format."
         ) from error

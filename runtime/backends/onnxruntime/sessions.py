@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import BackendError, UnavailableError, require
+from ...errors import BackendError, UnavailableError, raise_if_out_of_memory, require
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 
@@ -50,6 +50,7 @@ def explained(action: str) -> Iterator[None]:
         for pattern, advice in _MACHINE_PROBLEMS.items():
             if re.search(pattern, message, re.IGNORECASE):
                 raise UnavailableError(f"{failure} {advice}") from error
+        raise_if_out_of_memory(error)
         is_from_cuda = re.search(r"(CUDA|CUDNN|CUBLAS) (failure|error)", message, re.IGNORECASE)
         advice = "Check the GPU with nvidia-smi, or use device cpu." if is_from_cuda else "Export it again."
         raise BackendError(f"{failure} {advice}") from error

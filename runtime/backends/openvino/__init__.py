@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import NO_MEMORY, BackendError, is_out_of_memory
+from ...errors import NO_MEMORY, BackendError, is_out_of_memory, raise_if_out_of_memory
 from ...spec import Spec
 from ..cpu import CpuRunner, usable_cores
 from .library import core, has_bfloat16, is_known_to_have_vnni, library_name
@@ -69,6 +69,7 @@ def _explained(action: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        raise_if_out_of_memory()
         cause = str(error).strip().rpartition("\n")[2][:300].rstrip(". ")  # The lines before it name source files.
         fix = NO_MEMORY if is_out_of_memory(error) else 'Copy or export it again, or give library="onnxruntime".'
         raise BackendError(f"OpenVINO cannot {action} the engine ({cause}). {fix}") from error

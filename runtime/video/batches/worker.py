@@ -9,7 +9,7 @@ from typing import Literal
 
 from ...backends import Library
 from ...engine import Engine
-from ...errors import MamError, first_line, message_for
+from ...errors import MamError, first_line, is_out_of_memory, message_for
 from ...files import BusyError, claim
 from ..job import Progress, no_progress, run
 from ..reading.locations import is_file, is_folder, is_url
@@ -111,7 +111,7 @@ def run_and_retry_busy(
 
 
 def _failure(task: Task, error: Exception) -> Outcome:
-    if isinstance(error, MamError | OSError):
+    if isinstance(error, MamError | OSError) or is_out_of_memory(error):
         message = message_for(error)
     elif is_url(task.source):  # Another library's message could quote the URL's password.
         message = type(error).__name__

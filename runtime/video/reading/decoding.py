@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 import av
 
+from ...errors import raise_if_out_of_memory
 from .containers import SIZE_LIMIT, is_broadcast, lacks_pts
 from .nvdec import Nvdec
 
@@ -154,6 +155,7 @@ class VideoDecoder:
         try:
             return self._nvdec.decode(self._context, packet)
         except av.FFmpegError as error:
+            raise_if_out_of_memory()  # Otherwise a failed allocation would be concealed as damage.
             # When it uses threads, dav1d reports some damage as a lack of memory.
             is_dav1d_damage = self._context.name == "libdav1d" and error.errno == errno.ENOMEM
             if error.errno in _FATAL_ERRORS and not (self._live or is_dav1d_damage):

@@ -13,7 +13,7 @@ from typing import cast
 import numpy as np
 from PIL import ExifTags, Image
 
-from ...errors import InputError, MamError, first_line, is_out_of_memory, require
+from ...errors import InputError, MamError, first_line, raise_if_out_of_memory, require
 from ...images import IMAGE_SUFFIXES, RAW_SUFFIXES
 from .colours import HDR_TRANSFERS, WIDE_PRIMARIES, linear_to_srgb, to_srgb, wide_gamut_to_srgb
 from .validation import MAX_SIDE, check_size, declared_size
@@ -188,10 +188,12 @@ def _decoder_errors(path: Path) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise InputError(f"{path} is past the limit of {MAX_SIDE} pixels a side. Scale it down.") from error
     except Image.UnidentifiedImageError as error:
+        raise_if_out_of_memory()
         raise InputError(f"{path} is not a readable image. Replace or remove it.") from error
     except Exception as error:  # Each decoder raises its own exception classes for a bad file.
-        if isinstance(error, MamError) or is_out_of_memory(error):
+        if isinstance(error, MamError):
             raise
+        raise_if_out_of_memory(error)
         raise InputError(f"{path} is truncated or damaged ({first_line(error)}). Replace or remove it.") from error
 
 

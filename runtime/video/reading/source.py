@@ -72,7 +72,7 @@ def open_input(
     def header_then_items() -> Generator[Header | Frame | Audio, None, None]:
         with Source(name, settings.fps, gpu) as source:
             source.limit_to(settings.start, settings.duration)
-            items = frame_first(source.read(settings.keeps_audio), source.live, scratch)
+            items = frame_first(source.read(settings.keeps_audio), source.live and not settings.start, scratch)
             first = cast(Frame, next(items))
             yield source.header(first, settings.keeps_audio)
             yield first
@@ -118,8 +118,7 @@ class Source:
         """Keep only `duration` seconds, from `start` seconds into the input. Call this before `read`."""
         if start or duration is not None:
             self._excerpt = Excerpt(self.name, start, duration, self._reader.rate)
-            if start:
-                self._reader.skip_to(self._excerpt)
+            self._reader.skip_to(self._excerpt)
 
     def read(self, with_audio: bool = False) -> Iterator[Frame | Audio]:
         """Yield the frames and audio packets, and raise an InputError if the input was incomplete or has changed."""
@@ -128,6 +127,8 @@ class Source:
                 if self._excerpt:
                     tracks = [stream.index for stream in self._reader.audio] if with_audio else []
                     yield from self._excerpt.select(items, tracks, self._reader.find_origin)
+                    if isinstance(self._reader, ContainerReader):
+                        self._reader.check_excerpt()
                 else:
                     yield from items
         except (InputError, OSError):
