@@ -13,7 +13,7 @@ import av
 
 from ...errors import raise_if_out_of_memory
 from ..frame import Frame
-from .containers import all_packets, ffmpeg_errors, open_container
+from .containers import all_packets, ffmpeg_errors, open_container, stream_of
 
 # In these containers, the audio format may change with any packet. MP4, MOV and WebM fix one format for each track.
 VARIABLE_AUDIO_CONTAINERS = ("mpegts", "mpeg", "hls")
@@ -77,7 +77,7 @@ def scan_audio_formats(path: str) -> dict[int, set[AudioFormat]]:
         if not decoders:
             return formats
         for packet in all_packets(container):
-            track = packet.stream.index
+            track = stream_of(packet).index
             if track not in decoders:
                 continue
             try:

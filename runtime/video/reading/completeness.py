@@ -7,7 +7,7 @@ import av
 from av.container import InputContainer
 from av.format import Flags
 
-from .containers import has_flag, is_broadcast
+from .containers import has_flag, is_broadcast, stream_of
 from .excerpt import Excerpt, packet_time
 
 # An input may be this many seconds shorter than it declares. Containers differ on whether they count an audio codec's
@@ -63,7 +63,7 @@ class LengthCheck:
         tick = packet.pts if packet.dts is None else packet.dts
         if tick is None and not packet.size:  # This empty packet only marks the end.
             return
-        is_video = packet.stream.index == self._video.index
+        is_video = stream_of(packet).index == self._video.index
         if tick is not None:
             time_base = float(packet.time_base or 0)
             time = (tick if packet.pts is None else packet.pts) * time_base

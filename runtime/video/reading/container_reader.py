@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import av
 
@@ -17,7 +18,7 @@ from ...errors import NO_MEMORY, InputError, MamError, OutOfMemoryError, raise_i
 from ..frame import Frame
 from .audio import VARIABLE_AUDIO_CONTAINERS, Audio, AudioFormat, scan_audio_formats
 from .completeness import ExcerptCheck, LengthCheck
-from .containers import all_packets, ffmpeg_errors, is_broadcast, open_container, video_stream
+from .containers import all_packets, ffmpeg_errors, is_broadcast, open_container, stream_of, video_stream
 from .decoding import DecodedFrame, VideoDecoder
 from .display import DisplayFilter
 from .excerpt import Excerpt, packet_time, skip_to_key_frame
@@ -55,13 +56,13 @@ class ContainerReader:
         seconds = max(container.duration or 0, 0) / av.time_base
         self.live = self._is_live(has_duration=seconds > 0)
         self.audio = list(container.streams.audio)
-        guessed_rate = stream.guessed_rate
+        guessed_rate = _to_fraction(stream.guessed_rate)
         self.rate = guessed_rate if guessed_rate and guessed_rate <= _MAX_FRAME_RATE else default_rate
         self.frames = stream.frames or (round(seconds * self.rate) if seconds else None)
         base_rate, average_rate = stream.base_rate, stream.average_rate
         self.has_pauses = not (base_rate and average_rate and abs(average_rate / base_rate - 1) < 0.01)
 
-        self._time_base = Fraction(stream.time_base or 1 / self.rate)
+        self._time_base = _to_fraction(stream.time_base) or 1 / self.rate
         self._frame_duration = max(round(1 / (self.rate * self._time_base)), 1)  # In units of the time base.
         self._decoder: VideoDecoder | None = None
         self._decode_from: float | None = None
@@ -207,7 +208,7 @@ class ContainerReader:
         def timed_packets() -> Iterator[TimedPacket[av.Packet]]:
             for packet in all_packets(self._container):
                 self._length_check.add(packet)
-                if packet.stream.index == self._stream.index or packet.stream.type == "audio":
+                if stream_of(packet).index == self._stream.index or stream_of(packet).type == "audio":
                     yield self._with_times(packet)
 
         # A file that arrives through a pipe keeps its long pauses, as it does when it is read from the disk.
@@ -218,12 +219,12 @@ class ContainerReader:
                 ticks = round(offset / packet.time_base)
                 packet.pts = None if packet.pts is None else packet.pts + ticks
                 packet.dts = None if packet.dts is None else packet.dts + ticks
-            if self._excerpt_check and packet.stream.index == self._stream.index:
+            if self._excerpt_check and stream_of(packet).index == self._stream.index:
                 self._excerpt_check.add(packet)
             yield packet
 
     def _with_times(self, packet: av.Packet) -> TimedPacket[av.Packet]:
-        track = packet.stream.index
+        track = stream_of(packet).index
         if packet.dts is None or not packet.time_base:
             return TimedPacket(packet, track, None)
         is_video = track == self._stream.index
@@ -243,12 +244,12 @@ class ContainerReader:
         has_started = container.format.name != "mpegts"
         with ffmpeg_errors(self._name), self._requiring_a_frame(decoder):
             for packet in packets:
-                if packet.stream.index == stream.index:
+                if stream_of(packet).index == stream.index:
                     has_started = has_started or packet.is_keyframe
                     if has_started:
                         yield from decoder.decode(packet)
                 elif with_audio and packet.size:
-                    yield Audio(packet.stream.index, packet)
+                    yield Audio(stream_of(packet).index, packet)
 
     @contextmanager
     def _requiring_a_frame(self, decoder: VideoDecoder) -> Iterator[None]:
@@ -273,7 +274,7 @@ class ContainerReader:
     def _filter(self, decoded: Iterator[DecodedFrame | Audio]) -> Iterator[Frame | Audio]:
         """Yield each frame as a player shows it, with increasing timestamps. Audio passes through."""
         display = DisplayFilter()
-        stored_aspect = Fraction(self._stream.sample_aspect_ratio or 1)
+        stored_aspect = _to_fraction(self._stream.sample_aspect_ratio) or Fraction(1)
         timings: deque[tuple[int, int]] = deque()  # The timestamp and duration of each frame inside the filter.
 
         def with_timing(filtered: Iterator[av.VideoFrame]) -> Iterator[Frame]:
@@ -326,3 +327,8 @@ class ContainerReader:
         return InputError(
             f"{self._name} is truncated or damaged. Copy it again, or repair it by transcoding with FFmpeg."
         )
+
+
+def _to_fraction(value: Any) -> Fraction:
+    """Convert one of FFmpeg's rationals, whose class depends on PyAV's version. An unknown value becomes zero."""
+    return Fraction(value.numerator, value.denominator) if value else Fraction(0)

@@ -13,6 +13,7 @@ import av
 from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.format import Flags
+from av.stream import Stream
 
 from ...errors import InputError, UsageError, raise_if_out_of_memory
 from ...files import STANDARD_STREAM
@@ -156,3 +157,8 @@ def ffmpeg_errors(name: str, problem: str = "cannot be read to its end") -> Iter
             f"{name} {problem} ({error.strerror}). Check that it is complete, reachable and at most "
             f"{MAX_SIDE} pixels a side."
         ) from None
+
+
+def stream_of(packet: av.Packet) -> Stream:
+    """Return the stream of a demuxed packet, which always has one."""
+    return cast(Stream, packet.stream)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import av
+import av.filter
 import cv2
 import numpy as np
 from PIL import Image
@@ -173,7 +174,7 @@ def _orientation_filters(frame: av.VideoFrame) -> Filters:
     if matrix is None:
         return []
     # The matrix maps (x, y) to (a x + c y, b x + d y).
-    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     if min(abs(a), abs(b)) > _RIGHT_ANGLE_TOLERANCE * max(abs(a), abs(b)):
         mirror = [("vflip", "")] if a * d - b * c < 0 else []
         return [*mirror, ("rotate", str(math.atan2(b, a)))]

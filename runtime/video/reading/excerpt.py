@@ -10,6 +10,7 @@ import av
 from ...errors import InputError
 from ..frame import Frame
 from .audio import Audio
+from .containers import stream_of
 
 # These four are in seconds.
 _AUDIO_MARGIN = 0.5  # Extra audio is kept at each end, since decoders need a pre-roll. The writer trims it exactly.
@@ -143,13 +144,13 @@ def skip_to_key_frame(packets: Iterator[av.Packet], video_index: int, seconds: f
     last_key_frame = 0  # An index into `buffered`.
     for packet in packets:
         time = packet_time(packet)
-        is_video = packet.stream.index == video_index
+        is_video = stream_of(packet).index == video_index
         if is_video and packet.is_keyframe and time is not None and time <= seconds:
             # A file may store audio well ahead of its video, so keep the audio that is still to be played.
             early_audio = [
                 old
                 for old in buffered[:last_key_frame]
-                if old.stream.index != video_index and (packet_time(old) or 0) >= time
+                if stream_of(old).index != video_index and (packet_time(old) or 0) >= time
             ]
             buffered = early_audio + buffered[last_key_frame:]
             buffered_bytes = sum(kept.size for kept in buffered)

@@ -17,7 +17,7 @@ from ..settings import DEFAULT_FPS, Settings
 from ..threads import StopCheck, run_or_abandon
 from .audio import Audio, AudioFormat, frame_first
 from .container_reader import ContainerReader
-from .containers import ffmpeg_errors, open_container
+from .containers import ffmpeg_errors, open_container, stream_of
 from .discovery import Listing, describe_other_media, files_of, listing_of, not_a_plain_file
 from .excerpt import Excerpt, packet_time
 from .images import is_animation, is_image_file, read_animation, read_info, read_pixels, read_signature
@@ -252,7 +252,8 @@ class _ImageReader:
     def _add_audio(self, frames: Generator[Frame, None, None]) -> Items:
         """Yield the frames and the audio packets in the order of their times."""
         assert self._audio_file
-        audio = (Audio(packet.stream.index, packet) for packet in self._audio_file.demux(self.audio) if packet.size)
+        packets = self._audio_file.demux(tuple(self.audio))
+        audio = (Audio(stream_of(packet).index, packet) for packet in packets if packet.size)
 
         def seconds(item: Frame | Audio) -> float:
             return item.seconds if isinstance(item, Frame) else packet_time(item.packet) or 0

@@ -6,6 +6,7 @@ from contextlib import closing
 from fractions import Fraction
 
 import av
+import av.filter
 import cv2
 import numpy as np
 
