@@ -23,7 +23,9 @@ demo: .venv/installed
 	  $(BIN)/mam-bench --engine demo/$$weights/model.onnx --runs 5 --no-compile; \
 	done
 
+# The tests start hundreds of processes. Where Python may not write bytecode, each would compile the source again.
 test: .venv/installed
+	$(BIN)/python -m compileall -q $(PACKAGES) tools
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed dependencies
