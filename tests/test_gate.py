@@ -124,6 +124,7 @@ def test_bfloat16_is_not_allowed_if_it_harms_either_map(toy, exact, samples, mon
 def test_bfloat16_is_not_allowed_if_it_harms_only_the_footage(toy, exact, labelled, monkeypatch):
     black, spec = np.zeros((1, 4, 64, 64, 3), np.uint8), replace(read_spec(toy), precision="fp16")
     reference = SimpleNamespace(fp32=exact, clips=black, fp32_maps=parity.maps_of(exact, black), footage_clips=[])
+    monkeypatch.setattr(onnx_files, "probe_clips", lambda spec: [black])  # The real probe has red in it too.
     monkeypatch.setattr(onnx_files.openvino, "has_bfloat16", lambda: True)
     monkeypatch.setattr(
         onnx_files, "cpu_engine", lambda *_: corrupted(exact, saliency=lambda maps: np.minimum(maps, 0.6))

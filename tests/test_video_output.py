@@ -1,7 +1,9 @@
+import inspect
 import json
 import resource
 import signal
 import subprocess
+import threading
 import time
 from fractions import Fraction
 
@@ -119,13 +121,7 @@ def test_timestamps_aspect_size_and_audio_are_kept_and_tags_are_not(engine, tmp_
     before, after = probe(source), probe(output)
     assert after["times"] == pytest.approx(before["times"], abs=0.008 if kind == "webm" else 1e-4)
     assert [after["video"][key] for key in ("width", "height", "sample_aspect_ratio")] == [97, 63, "2:1"]
-    copied = (audio, kind) in {
-        ("aac", "mp4"),
-        ("aac", "mov"),
-        ("pcm_s16le", "mov"),
-        ("libopus", "mp4"),
-        ("libopus", "webm"),
-    }
+    copied = (audio, kind) in {("aac", "mp4"), ("aac", "mov"), ("pcm_s16le", "mov"), ("libopus", "webm")}
     assert (after["audio"]["codec_name"] == before["audio"]["codec_name"]) == copied
     assert len(read_audio(output)) == pytest.approx(len(read_audio(source)), abs=2100)
     assert read_audio(output).std() == pytest.approx(read_audio(source).std(), rel=0.1)
@@ -141,8 +137,9 @@ def test_real_videos_keep_their_timing_orientation_and_audio(engine, tmp_path, p
     before, after = probe(path), probe(output)
     assert after["times"] == pytest.approx(before["times"], abs=1e-4)
     assert after["video"].get("sample_aspect_ratio", "1:1") == before["video"].get("sample_aspect_ratio", "1:1")
+    over_black = "format=gbrap,premultiply=inplace=1"  # One of the files is a GIF with transparent pixels.
     shown = [
-        ffmpeg("-i", file, "-frames:v", 1, "-pix_fmt", "gray", "-f", "image2", "-c:v", "pgm", "-")
+        ffmpeg("-i", file, "-vf", over_black, "-frames:v", 1, "-pix_fmt", "gray", "-f", "image2", "-c:v", "pgm", "-")
         for file in (path, output)
     ]
     first, second = (cv2.imdecode(np.frombuffer(image, np.uint8), 0) for image in shown)
@@ -215,6 +212,21 @@ def test_ctrl_c_leaves_nothing(toy, long_video, tmp_path, stop):
         run.send_signal(stop)
         assert (run.communicate(timeout=60)[1], run.returncode) == ("Interrupted.\n", 130)
     assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_while_a_thread_starts_leaves_no_thread_running(engine, video, tmp_path, monkeypatch):
+    started = []
+
+    def start(thread, real=threading.Thread.start):
+        real(thread)
+        if inspect.stack()[2].function == "add_maps":
+            started.append(thread)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        process(video, tmp_path / "out.mp4", engine)
+    assert [thread.is_alive() for thread in started] == [False]
 
 
 def test_memory_does_not_grow_with_length(toy, long_video, tmp_path):

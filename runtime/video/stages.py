@@ -53,9 +53,9 @@ def add_maps(
     live = Live(engine.session, "motion" if settings.mode == "motion" else "saliency", refine)
     frames = Channel[PreparedFrame](QUEUE_LENGTH)
     results = Channel[Result | Audio](QUEUE_LENGTH)
-    reader = frames.feed(_read(items, live, on_audio=results.put))
-    network = results.feed(_infer(frames.receive(stopped), live))
     try:
+        frames.feed(_read(items, live, on_audio=results.put))
+        results.feed(_infer(frames.receive(stopped), live))
         for result in results.receive():
             if isinstance(result, Audio):
                 on_audio(result)
@@ -65,9 +65,9 @@ def add_maps(
     finally:
         frames.abandon()
         results.abandon()
-        network.join()
+        results.join()
         # The reader may be blocked on a camera or a server. It closes the input by itself once that call returns.
-        reader.join(READER_EXIT_SECONDS)
+        frames.join(READER_EXIT_SECONDS)
 
 
 def _read(items: Items, live: Live, on_audio: Callable[[Audio], None]) -> Iterator[PreparedFrame]:

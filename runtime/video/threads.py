@@ -38,18 +38,21 @@ class Channel(Generic[Item]):
     def __init__(self, capacity: int) -> None:
         self._queue: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(capacity)
         self._abandoned = threading.Event()
+        self._threads: list[threading.Thread] = []
 
-    def feed(self, items: Iterable[Item]) -> threading.Thread:
-        """Start a thread that sends each of `items`, followed by an end marker, and return the thread.
+    def feed(self, items: Iterable[Item]) -> None:
+        """Start a thread that sends each of `items`, followed by an end marker.
 
         If iterating raises an exception, the marker carries it to the receiver. If `items` is a generator, the thread
         closes it.
         """
         thread = threading.Thread(target=self._send, args=(items,), daemon=True)
+        self._threads.append(thread)  # Ctrl-C can interrupt `start`, and `join` must still know of the thread.
         thread.start()
-        return thread
 
     def _send(self, items: Iterable[Item]) -> None:
+        if self._abandoned.is_set():
+            return
         with suppress(_Abandoned):
             try:
                 with closing(items) if isinstance(items, Generator) else nullcontext():
@@ -94,16 +97,22 @@ class Channel(Generic[Item]):
         """Make `receive` return, and make each sending thread end when it next sends an item."""
         self._abandoned.set()
 
+    def join(self, timeout: float | None = None) -> None:
+        """Wait for the threads of `feed` to end. If Python exits while one is in native code, the process aborts."""
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join(timeout)
+
 
 def prefetch(items: Iterable[Item], capacity: int) -> Generator[Item, None, None]:
     """Yield `items`, which another thread computes up to `capacity` ahead. That thread's exception is raised here."""
     channel = Channel[Item](capacity)
-    thread = channel.feed(items)
     try:
+        channel.feed(items)
         yield from channel.receive()
     finally:
         channel.abandon()
-        thread.join()
+        channel.join()
 
 
 def run_or_abandon(work: Callable[[], Item], stopped: StopCheck) -> Item | None:
