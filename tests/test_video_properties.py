@@ -64,7 +64,7 @@ def test_outputs_have_names_of_their_own_inside_the_folder_in_any_order(inputs, 
 )
 def test_no_part_of_a_password_is_shown(pattern, password):
     url = pattern.format(password)
-    with mock.patch.object(locations, "_url_hash", return_value="hash"):  # The real hash is slow, and may contain a 7.
+    with mock.patch.object(locations, "url_hash", return_value="hash"):  # The real hash is slow, and may contain a 7.
         assert not {"Z", "7"} & set(display_name(url) + stem_of(url))
 
 

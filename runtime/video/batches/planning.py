@@ -11,7 +11,7 @@ from pathlib import Path
 from ...errors import InputError
 from ...images import IMAGE_SUFFIXES
 from ..reading.discovery import have_one_size, is_batch_output, is_image, not_a_plain_file, search_tree
-from ..reading.locations import display_name, is_file, is_folder, is_local, is_url, real_path, stem_of
+from ..reading.locations import display_name, is_file, is_folder, is_local, is_url, real_path, stem_of, url_hash
 from ..settings import Format, Settings
 
 MAX_NAME_BYTES = 255  # This is the limit of nearly every file system.
@@ -194,9 +194,7 @@ def _file_name(source: str, stem: str, suffix: str, hash_length: int) -> str:
 
 
 def _hash_source(source: str) -> str:
-    if is_url(source):  # A URL may contain a password. A slow hash makes it hard to guess that from the file name.
-        return hashlib.scrypt(os.fsencode(source), salt=b"mam-run", n=2**14, r=8, p=1).hex()
-    return short_hash(source)
+    return url_hash(source) if is_url(source) else short_hash(source)
 
 
 def short_hash(text: str, length: int | None = None) -> str:

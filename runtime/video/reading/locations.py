@@ -89,7 +89,7 @@ def display_name(source: str) -> str:
         return "Standard input" if source == STANDARD_STREAM else source
     scheme, after_scheme = match.groups()
     address = _NUMERIC_ADDRESS.fullmatch(after_scheme)
-    return f"{scheme}//{address[1] + '/' if address else ''}...{_url_hash(source)}"
+    return f"{scheme}//{address[1] + '/' if address else ''}...{url_hash(source)[:8]}"
 
 
 def stem_of(source: str) -> str:
@@ -105,6 +105,6 @@ def stem_of(source: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _url_hash(url: str) -> str:
-    """Return eight hexadecimal digits that identify a URL. The hash is slow, so that guessing a password is too."""
-    return hashlib.scrypt(os.fsencode(url), salt=b"mam-run", n=2**14, r=8, p=1).hex()[:8]
+def url_hash(url: str) -> str:
+    """Return a URL's hash in hexadecimal. It is slow to compute, so that a password in the URL is hard to guess."""
+    return hashlib.scrypt(os.fsencode(url), salt=b"mam-run", n=2**14, r=8, p=1).hex()
